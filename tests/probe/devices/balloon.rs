@@ -90,11 +90,29 @@ fn a_hinting_run_frees_memory_and_ends_by_itself_or_when_it_is_stopped() -> Resu
     vm.ask("devices")?;
     for (body, host_cmd) in [(Value::Null, 1), (json!({"acknowledge_on_stop": false}), 3)] {
         vm.patch(start, body)?;
-        vm = scratch.restore(&scratch.save(&mut vm)?)?;
         assert_frees_memory(&mut vm, "balloon-hint 32")?;
         assert_eq!(vm.get(status)?, json!({"host_cmd": host_cmd, "guest_cmd": 0}));
     }
     vm.patch("/balloon/hinting/stop", Value::Null)?;
     assert_eq!(vm.ask("config 5 0 8")?, 1);
+    Ok(())
+}
+
+#[test]
+fn a_hinting_run_lasts_into_a_snapshot_and_a_resume_ends_it() -> Result<()> {
+    require!(Kvm);
+    let scratch = Scratch::new()?;
+    let mut parent = boot_with_balloon(&scratch)?;
+    parent.ask("devices")?;
+    parent.patch("/balloon/hinting/start", json!({"acknowledge_on_stop": false}))?;
+    let snapshot = scratch.save(&mut parent)?;
+    let mut paused = scratch.restore_with(&snapshot, "resume_vm", false)?;
+    for vm in [&mut parent, &mut paused] {
+        assert_eq!(vm.get("/balloon/hinting/status")?["host_cmd"], 2);
+        vm.resume()?;
+    }
+    for mut vm in [parent, paused, scratch.restore(&snapshot)?] {
+        assert_eq!(vm.ask("config 5 0 8")?, 1);
+    }
     Ok(())
 }

@@ -13,6 +13,8 @@ pub(crate) struct Difference<'a> {
     pub(crate) pointer: Option<&'a str>,
 }
 
+pub(crate) const AFTER_A_REFUSAL: &str = "After a refusal";
+
 type Rule = fn(&Difference<'_>) -> bool;
 
 const KNOWN: &[(&str, Rule)] = &[
@@ -22,18 +24,12 @@ const KNOWN: &[(&str, Rule)] = &[
     ("Memory hotplug", |it| it.only_calve_says("memory hotplug")),
     ("Unknown fields", |it| it.has_flaw(Flaw::Unknown) && it.only_calve_says("unknown field")),
     ("Null", |it| it.has_flaw(Flaw::Null) && it.only_firecracker_says("deserializing")),
-    ("After a refusal", |it| {
-        it.only_firecracker_says("after configuring boot-specific")
-            || it.pointer == Some("/vsock") && it.firecracker.body.contains(r#""vsock":null"#)
-    }),
+    (AFTER_A_REFUSAL, |it| it.only_firecracker_says("after configuring boot-specific")),
     ("Earlier checks", |it| {
         let faults = ["cannot open the pmem file", "there is no pmem device", "a guest's CID is"];
         faults.iter().any(|fault| it.only_calve_says(fault))
     }),
     ("A balloon with no driver", |it| it.only_firecracker_says("not activated")),
-    ("Hinting status", |it| {
-        it.pointer == Some("/host_cmd") && it.calve.body.contains(r#""host_cmd":0"#)
-    }),
     ("A clone's `/vm/config`", |it| {
         it.is_below("/boot-source/") && it.calve.body.contains(r#""kernel_image_path":"""#)
     }),

@@ -36,6 +36,9 @@ struct Flags {
     /// The seed of the first sequence. Each later one has the next
     #[arg(long, default_value_t = 1)]
     seed: u64,
+    /// Give both monitors this flag
+    #[arg(long)]
+    enable_pci: bool,
 }
 
 #[derive(Default)]
@@ -48,8 +51,10 @@ struct Tally {
 
 fn main() -> Result<ExitCode> {
     let flags = Flags::parse();
-    let calve = Site::new(&flags.calve).context("cannot set up calve")?;
-    let sites = [calve, Site::new(&flags.firecracker).context("cannot set up Firecracker")?];
+    let site = |program| {
+        Site::new(program, flags.enable_pci).with_context(|| format!("cannot set up {program:?}"))
+    };
+    let sites = [site(&flags.calve)?, site(&flags.firecracker)?];
     let (mut tally, mut seed) = (Tally::default(), flags.seed);
     while tally.states.values().map(|[sent, _]| sent).sum::<usize>() < flags.requests {
         let vms = [sites[0].monitor()?, sites[1].monitor()?];
@@ -90,8 +95,24 @@ impl Sequence<'_> {
             if is_spent || ours != theirs && request.method != "GET" {
                 break;
             }
+            if !theirs && request.method == "PUT" && self.has_firecracker_lost_a_device(&request)? {
+                *self.tally.known.entry(known::AFTER_A_REFUSAL).or_default() += 1;
+                break;
+            }
         }
         Ok(())
+    }
+
+    /// Firecracker removes these devices before it tries to make their replacements.
+    fn has_firecracker_lost_a_device(&mut self, refused: &Request) -> Result<bool> {
+        let kind = refused.path.split('/').nth(1).unwrap_or_default();
+        if !["network-interfaces", "vsock"].contains(&kind) {
+            return Ok(false);
+        }
+        let count =
+            |devices: &Value| devices.as_array().map_or(devices.is_object().into(), Vec::len);
+        let [ours, theirs] = self.vms.each_mut().map(|vm| vm.get("/vm/config"));
+        Ok(count(&ours?[kind]) == count(&theirs?[kind]) + 1)
     }
 
     /// Brings both to one of the phases, and says whether they came along.

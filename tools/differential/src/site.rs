@@ -18,6 +18,7 @@ const OUTPUT: &str = "out";
 
 pub(crate) struct Site {
     program: PathBuf,
+    is_on_pci: bool,
     folder: TempDir,
     namespace: Namespace,
     _taps: Vec<Tap>,
@@ -25,7 +26,7 @@ pub(crate) struct Site {
 
 impl Site {
     /// Also has the monitor take the snapshot that sequences load.
-    pub(crate) fn new(program: &Path) -> Result<Self> {
+    pub(crate) fn new(program: &Path, is_on_pci: bool) -> Result<Self> {
         let program = program.canonicalize().with_context(|| format!("{program:?}"))?;
         let (folder, namespace) = (TempDir::with_prefix("calve-differential-")?, Namespace::new()?);
         let _taps = TAPS.iter().map(|name| Tap::new(&namespace, name)).collect::<Result<_>>()?;
@@ -33,7 +34,7 @@ impl Site {
         for name in ["initrd", "disk0", "disk1", "pmem"] {
             fs::File::create(folder.path().join(name))?.set_len(2 << 20)?;
         }
-        let site = Self { program, folder, namespace, _taps };
+        let site = Self { program, is_on_pci, folder, namespace, _taps };
         let mut vm = site.monitor()?;
         for request in requests::equipment() {
             vm.call(request.method, &request.path, request.body)?;
@@ -53,6 +54,7 @@ impl Site {
         command.current_dir(&self.folder).arg("--api-sock").arg(&socket);
         // Firecracker's log would otherwise mix with the console.
         command.args(["--log-path", "out/first-log"]);
+        command.args(self.is_on_pci.then_some("--enable-pci"));
         self.namespace.enter(|| Vm::spawn(&mut command, socket))
     }
 }

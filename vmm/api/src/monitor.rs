@@ -310,10 +310,10 @@ impl Monitor {
 
     pub(crate) fn patch_vm(&mut self, update: VmUpdate) -> Result<()> {
         let machine = self.started()?;
-        Ok(match update.state {
-            VmState::Paused => machine.pause(),
-            VmState::Resumed => machine.resume(),
-        }?)
+        match update.state {
+            VmState::Paused => Ok(machine.pause()?),
+            VmState::Resumed => crate::devices::live::resume(machine),
+        }
     }
 
     pub(crate) fn create_snapshot(&mut self, request: SnapshotCreate) -> Result<()> {
@@ -382,7 +382,7 @@ impl Monitor {
             [request.track_dirty_pages, request.enable_diff_snapshots].contains(&Some(true));
         let machine = self.adopt(machine);
         if request.resume_vm == Some(true) {
-            machine.resume()?;
+            crate::devices::live::resume(machine)?;
         }
         Ok(())
     }

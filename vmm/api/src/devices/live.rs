@@ -112,6 +112,12 @@ pub(crate) fn stop_hinting(machine: &Machine) -> Result<()> {
     command_hinting(machine, Hinting::end)
 }
 
+/// Clients hold the guest's free pages over a snapshot, and count on a resume to give them back.
+pub(crate) fn resume(machine: &mut Machine) -> Result<()> {
+    machine.with_hinting(Hinting::end);
+    Ok(machine.resume()?)
+}
+
 pub(crate) fn get_hinting_status(machine: &Machine) -> Result<Value> {
     check_has_hinting(machine)?;
     let hinting = machine.with_hinting(|hinting| *hinting).unwrap_or_default();
