@@ -22,6 +22,10 @@ const KNOWN: &[(&str, Rule)] = &[
         matches!(it.pointer, Some("/app_name" | "/vmm_version" | "/firecracker_version"))
     }),
     ("Memory hotplug", |it| it.only_calve_says("memory hotplug")),
+    ("Device hotplug", |it| it.only_calve_says("evice hotplug")),
+    ("Transparent huge pages", |it| {
+        it.request.body["huge_pages"] != "2M" && it.only_firecracker_says("configured page size")
+    }),
     ("Unknown fields", |it| it.has_flaw(Flaw::Unknown) && it.only_calve_says("unknown field")),
     ("Null", |it| it.has_flaw(Flaw::Null) && it.only_firecracker_says("deserializing")),
     (AFTER_A_REFUSAL, |it| it.only_firecracker_says("after configuring boot-specific")),

@@ -58,7 +58,8 @@ fn main() -> Result<ExitCode> {
     let (mut tally, mut seed) = (Tally::default(), flags.seed);
     while tally.states.values().map(|[sent, _]| sent).sum::<usize>() < flags.requests {
         let vms = [sites[0].monitor()?, sites[1].monitor()?];
-        Sequence { vms, seed, tally: &mut tally }.run().with_context(|| format!("seed {seed}"))?;
+        let mut sequence = Sequence { vms, seed, is_on_pci: flags.enable_pci, tally: &mut tally };
+        sequence.run().with_context(|| format!("seed {seed}"))?;
         seed = seed.wrapping_add(1);
     }
     println!("{} sequences", seed.wrapping_sub(flags.seed));
@@ -74,6 +75,7 @@ fn main() -> Result<ExitCode> {
 struct Sequence<'a> {
     vms: [Vm; 2],
     seed: u64,
+    is_on_pci: bool,
     tally: &'a mut Tally,
 }
 
@@ -134,7 +136,7 @@ impl Sequence<'_> {
             }
         }
         if let 3 | 4 = phase {
-            self.vms.iter_mut().try_for_each(await_guest)?;
+            self.vms.iter_mut().try_for_each(|vm| await_guest(vm, self.is_on_pci))?;
         }
         Ok(phase != 4
             || self.compare(&request("PATCH", "/vm", json!({"state": "Paused"})))? == [true; 2])

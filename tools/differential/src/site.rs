@@ -39,7 +39,7 @@ impl Site {
         for request in requests::equipment() {
             vm.call(request.method, &request.path, request.body)?;
         }
-        vm.start().and_then(|()| await_guest(&mut vm))?;
+        vm.start().and_then(|()| await_guest(&mut vm, is_on_pci))?;
         vm.snapshot(&Snapshot::in_folder(""))?;
         Ok(site)
     }
@@ -59,7 +59,9 @@ impl Site {
     }
 }
 
-/// Waits for the guest, and has it set up its devices.
-pub(crate) fn await_guest(vm: &mut Vm) -> Result<()> {
-    vm.answer().and_then(|_| vm.ask("devices")).map(drop)
+/// Waits for the guest, and has it set up its devices. It cannot reach Firecracker's PCI devices,
+/// which lie above the 256 GiB that it maps.
+pub(crate) fn await_guest(vm: &mut Vm, is_on_pci: bool) -> Result<()> {
+    vm.answer()?;
+    vm.ask(if is_on_pci { "ping" } else { "devices" }).map(drop)
 }
