@@ -44,6 +44,9 @@ struct State {
     timer: Option<OwnedFd>,
     /// Only the event loop stops by itself in a pause. This stops a backend's own threads.
     is_paused: bool,
+    /// Whether the driver may have read the configuration's present generation. Only then does a
+    /// change start another, so that 256 changes cannot look like none in PCI's one byte.
+    is_generation_known: bool,
     complaints: LogLimit,
     turns: u64,
     host_events: u64,
@@ -101,6 +104,7 @@ impl Virtio {
             backend,
             timer: None,
             is_paused: false,
+            is_generation_known: true,
             complaints: LogLimit::default(),
             turns: 0,
             host_events: 0,
@@ -164,7 +168,9 @@ impl Virtio {
     }
 
     fn announce_config(&self, state: &mut State) {
-        state.registers.config_generation = state.registers.config_generation.wrapping_add(1);
+        if std::mem::take(&mut state.is_generation_known) {
+            state.registers.config_generation = state.registers.config_generation.wrapping_add(1);
+        }
         if state.registers.is_live() {
             self.interrupts.raise_for_config();
         }
@@ -175,7 +181,9 @@ impl Virtio {
     }
 
     pub(super) fn get(&self, register: Register) -> u32 {
-        lock(&self.state).registers.get(register)
+        let mut state = lock(&self.state);
+        state.is_generation_known |= register == Register::ConfigGeneration;
+        state.registers.get(register)
     }
 
     pub(super) fn set(&self, register: Register, value: u32) {
@@ -184,7 +192,7 @@ impl Virtio {
             self.deactivate(state);
             state.registers = Registers::new(state.registers.offered, state.backend.queue_count());
             self.interrupts.reset();
-        } else if (register, value) == (Register::QueueReady, 0) && state.registers.is_live() {
+        } else if (register, value) == (Register::QueueReady, 0) {
             self.stop_queue(state);
         } else {
             let was_live = state.registers.is_live();

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
 use virtio_queue::{QueueOwnedT, QueueState, QueueT};
-use vm_memory::{Bytes, GuestAddress};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
 
 use super::buffers::Buffers;
 use super::memory::Memory;
@@ -68,8 +68,7 @@ impl Queue {
             used_ring: layout.used,
         };
         let ring = layout.is_ready.then(|| {
-            let ring =
-                virtio_queue::Queue::try_from(state).ok().filter(|ring| ring.is_valid(&memory.ram));
+            let ring = virtio_queue::Queue::try_from(state).ok().filter(|_| fits(layout, memory));
             ring.ok_or(Violation("a queue has a wrong size, is unaligned or lies outside RAM"))
         });
         let (ring, memory) = (ring.transpose()?, memory.clone());
@@ -193,6 +192,16 @@ impl Queue {
             u32::from(load(0)) & VRING_AVAIL_F_NO_INTERRUPT == 0
         }
     }
+}
+
+/// Whether a queue lies in RAM. `virtio_queue` would log each one that does not, without limit,
+/// and it takes an available ring at address 0 for none.
+fn fits(layout: &QueueLayout, memory: &Memory) -> bool {
+    let QueueLayout { descriptors, available, used, .. } = *layout;
+    let size = usize::from(layout.size);
+    let parts = [(descriptors, 16 * size), (available, 6 + 2 * size), (used, 6 + 8 * size)];
+    available != 0
+        && parts.iter().all(|&(start, len)| memory.ram.get_slice(GuestAddress(start), len).is_ok())
 }
 
 /// All the queues of a device, and its way to ask for another turn.

@@ -106,7 +106,9 @@ impl Registers {
             }
             (Register::Status, _) => self.add_status(value),
             (Register::QueueSelect, _) => self.queue_select = value,
-            (Register::QueueSize, Some(queue)) => queue.size = value.try_into().unwrap_or(0),
+            (Register::QueueSize, Some(queue)) => {
+                queue.size = value.try_into().ok().filter(|_| value.is_power_of_two()).unwrap_or(0)
+            }
             (Register::QueueReady, Some(queue)) => queue.is_ready = value == 1,
             (Register::QueueDescriptors(half), Some(queue)) => {
                 set_half(&mut queue.descriptors, half, value)

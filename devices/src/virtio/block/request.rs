@@ -155,17 +155,21 @@ impl Request {
         if len != self.data_len() || !len.is_multiple_of(RANGE_LEN) {
             return Err(Failure::Invalid);
         }
-        for range in bytes[..len].chunks_exact(RANGE_LEN) {
-            let [sectors, flags] = [8, 12].map(|offset| u32::from_le_bytes(field(range, offset)));
+        let is_discard = self.kind == VIRTIO_BLK_T_DISCARD;
+        let known_flags = if is_discard { 0 } else { VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP };
+        let flags = |range| u32::from_le_bytes(field(range, 12));
+        let ranges = bytes[..len].chunks_exact(RANGE_LEN);
+        if ranges.clone().any(|range| flags(range) & !known_flags != 0) {
+            return Err(Failure::Unsupported);
+        }
+        for range in ranges {
+            let sectors = u32::from_le_bytes(field(range, 8));
             let offset = u64::from_le_bytes(field(range, 0)).checked_mul(SECTOR_SIZE);
             let offset = offset.filter(|_| sectors <= MAX_RANGE_SECTORS).ok_or(Failure::Invalid)?;
             let (disk, len) = (&self.storage.disk, u64::from(sectors) * SECTOR_SIZE);
-            match (self.kind, flags) {
-                (VIRTIO_BLK_T_DISCARD, 0) => disk.discard(offset, len)?,
-                (VIRTIO_BLK_T_WRITE_ZEROES, 0 | VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP) => {
-                    disk.write_zeroes(offset, len, flags != 0)?;
-                }
-                _ => return Err(Failure::Unsupported),
+            match is_discard {
+                true => disk.discard(offset, len)?,
+                false => disk.write_zeroes(offset, len, flags(range) != 0)?,
             }
         }
         self.finish_change()
@@ -184,8 +188,10 @@ impl Request {
             Err(Failure::Unsupported) => (VIRTIO_BLK_S_UNSUPP, 0),
             Err(Failure::Invalid | Failure::Disk(_)) => (VIRTIO_BLK_S_IOERR, 0),
         };
-        let writable = &self.chain.writable;
-        let written = filled + writable.write(writable.len() - 1, &[status as u8]);
+        let last = self.chain.writable.len() - 1;
+        self.chain.writable.write(last, &[status as u8]);
+        // The driver may trust as many bytes from the start, so a status after a gap does not count.
+        let written = filled + usize::from(filled == last);
         let (kind, data_len, time) = (self.kind, self.data_len(), self.began.elapsed());
         Finished { chain: self.chain, written, outcome, kind, data_len, time }
     }

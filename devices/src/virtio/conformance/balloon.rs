@@ -130,3 +130,18 @@ fn a_run_ends_by_itself_only_if_asked_to_and_only_upon_its_own_stop() {
         }
     });
 }
+
+#[test]
+fn the_generation_differs_after_any_number_of_changes() {
+    on_each_transport(|| {
+        let (rig, mut config) = (Rig::live(Kind::Balloon.config()), BalloonConfig::default());
+        for changes in [1, 256, 1] {
+            let before = rig.get(VIRTIO_MMIO_CONFIG_GENERATION);
+            for _ in 0..changes {
+                config.target_mib += 2;
+                rig.plugged.core.update(&DeviceConfig::Balloon(config.clone()));
+            }
+            assert_ne!(rig.get(VIRTIO_MMIO_CONFIG_GENERATION), before);
+        }
+    });
+}

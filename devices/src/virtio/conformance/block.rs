@@ -21,7 +21,7 @@ pub(super) fn request(kind: u32, sector: u64, data: Piece) -> Vec<Piece> {
     vec![Data(header(kind, sector)), data, Room(1)]
 }
 
-fn range(sector: u64, sectors: u32, flags: u32) -> Vec<u8> {
+pub(super) fn range(sector: u64, sectors: u32, flags: u32) -> Vec<u8> {
     [&sector.to_le_bytes()[..], &sectors.to_le_bytes(), &flags.to_le_bytes()].concat()
 }
 
@@ -77,6 +77,18 @@ fn a_bad_request_gets_its_status_and_changes_nothing() {
             (VIRTIO_BLK_T_WRITE_ZEROES, 0, Data(range(1 << 55, 8, 0)), failed),
             (VIRTIO_BLK_T_WRITE_ZEROES, 0, Data(range(0, 8, 0)[..15].into()), failed),
             (VIRTIO_BLK_T_WRITE_ZEROES, 0, Data(range(0, 8, 2)), unsupported),
+            (
+                VIRTIO_BLK_T_WRITE_ZEROES,
+                0,
+                Data([range(0, 8, 0), range(8, 8, 2)].concat()),
+                unsupported,
+            ),
+            (
+                VIRTIO_BLK_T_DISCARD,
+                0,
+                Data([range(SECTORS, 8, 0), range(8, 8, 4)].concat()),
+                unsupported,
+            ),
             (99, 0, Data(vec![0; 512]), unsupported),
         ] {
             assert_eq!(
@@ -127,5 +139,14 @@ fn the_serial_number_is_the_id_padded_or_cut_to_twenty_bytes() {
             let written = rig.exchange(0, &request(VIRTIO_BLK_T_GET_ID, 0, Room(20)));
             assert_eq!(written, [&serial[..], &[0]].concat());
         }
+    });
+}
+
+#[test]
+fn bytes_that_were_not_written_are_not_said_to_be() {
+    on_each_transport(|| {
+        let mut rig = Rig::live(Kind::Block.config());
+        assert_eq!(rig.exchange(0, &request(VIRTIO_BLK_T_IN, SECTORS, Room(512))), []);
+        assert_eq!(rig.exchange(0, &request(VIRTIO_BLK_T_GET_ID, 0, Room(30))).len(), 20);
     });
 }

@@ -76,6 +76,7 @@ fn a_queue_that_is_misplaced_or_overfull_stops_the_device_until_a_reset() {
             (VIRTIO_MMIO_QUEUE_NUM, 512),
             (VIRTIO_MMIO_QUEUE_NUM, 0x1_0100),
             (VIRTIO_MMIO_QUEUE_DESC_LOW, 0x4008),
+            (VIRTIO_MMIO_QUEUE_AVAIL_LOW, 0),
             (VIRTIO_MMIO_QUEUE_AVAIL_HIGH, u32::MAX),
             (VIRTIO_MMIO_QUEUE_USED_LOW, RAM_LEN as u32 - 8),
         ] {
@@ -90,6 +91,8 @@ fn a_queue_that_is_misplaced_or_overfull_stops_the_device_until_a_reset() {
         rig.kick();
         rig.run();
         assert!(rig.needs_reset());
+        rig.set_all(&[(VIRTIO_MMIO_QUEUE_SEL, 0), (VIRTIO_MMIO_QUEUE_READY, 0)]);
+        assert_eq!(rig.get(VIRTIO_MMIO_QUEUE_READY), 0);
         assert_recovers(&mut rig, kind);
     });
 }

@@ -1,6 +1,6 @@
 //! Frames, and the buffers that they fill.
 
-use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
+use virtio_bindings::virtio_net::*;
 
 use super::rig::Piece::{Data, Room};
 use super::rig::Rig;
@@ -9,6 +9,7 @@ use super::{Kind, noise, on_each_transport};
 const RECEIVE: usize = 0;
 const TRANSMIT: usize = 1;
 const HEADER_LEN: usize = 12;
+const MTU: u64 = 1 << VIRTIO_NET_F_MTU;
 
 /// Sends the guest a frame, and returns it as it should arrive in that many buffers.
 fn send_frame(rig: &Rig, len: usize, buffers: u16) -> Vec<u8> {
@@ -25,7 +26,7 @@ fn add_buffers(rig: &mut Rig, count: usize, len: usize) {
 #[test]
 fn a_frame_fills_as_many_merged_buffers_as_it_needs() {
     on_each_transport(|| {
-        let mut rig = Rig::live(Kind::Net.config());
+        let mut rig = Rig::live_without(Kind::Net.config(), MTU);
         add_buffers(&mut rig, 200, 1000);
         for (len, buffers) in [(60, 1), (988, 1), (989, 2), (1988, 2), (65_535, 66)] {
             let frame = send_frame(&rig, len, buffers);
@@ -39,7 +40,7 @@ fn a_frame_fills_as_many_merged_buffers_as_it_needs() {
 #[test]
 fn a_frame_waits_for_enough_buffers_and_is_not_cut() {
     on_each_transport(|| {
-        let mut rig = Rig::live(Kind::Net.config());
+        let mut rig = Rig::live_without(Kind::Net.config(), MTU);
         let frame = send_frame(&rig, 30_000, 8);
         for _ in 0..20 {
             add_buffers(&mut rig, 1, 4096);
@@ -89,5 +90,49 @@ fn a_frame_in_pieces_leaves_whole_and_an_oversized_one_does_not_leave() {
         let mut sent = [0; 2000];
         let len = rig.host.wire.as_ref().unwrap().recv(&mut sent).unwrap();
         assert_eq!(sent[..len], frame);
+    });
+}
+
+#[test]
+fn a_driver_gets_only_the_frames_and_flags_that_it_agreed_to() {
+    const CHECKSUM: u64 = 1 << VIRTIO_NET_F_GUEST_CSUM;
+    const PLAIN: u8 = VIRTIO_NET_HDR_GSO_NONE as u8;
+    let [unfinished, verified, tcp4, tcp6] = [
+        VIRTIO_NET_HDR_F_NEEDS_CSUM,
+        VIRTIO_NET_HDR_F_DATA_VALID,
+        VIRTIO_NET_HDR_GSO_TCPV4,
+        VIRTIO_NET_HDR_GSO_TCPV6,
+    ]
+    .map(|value| value as u8);
+    on_each_transport(|| {
+        for (declined, flags, segmentation, len, arriving_flags) in [
+            (0, 0, PLAIN, 9018, Some(0)),
+            (0, 0, PLAIN, 9019, None),
+            (0, unfinished, tcp4, 20_000, Some(unfinished)),
+            (0, verified, PLAIN, 60, Some(verified)),
+            (CHECKSUM, verified, PLAIN, 60, Some(0)),
+            (CHECKSUM, unfinished, PLAIN, 60, None),
+            (1 << VIRTIO_NET_F_GUEST_TSO4, unfinished, tcp4, 2000, None),
+            (1 << VIRTIO_NET_F_GUEST_TSO4, unfinished, tcp6, 2000, Some(unfinished)),
+        ] {
+            let mut rig = Rig::live_without(Kind::Net.config(), declined);
+            add_buffers(&mut rig, 1, 70_000);
+            let frame = [vec![flags, segmentation], vec![0; HEADER_LEN - 2 + len]].concat();
+            rig.host.wire.as_ref().unwrap().send(&frame).unwrap();
+            rig.run();
+            let arrived = rig.rings[RECEIVE].take().map(|frame| frame[0]);
+            assert_eq!(arrived, arriving_flags, "{declined:#x} {flags} {segmentation} {len}");
+        }
+    });
+}
+
+#[test]
+fn a_frame_that_needs_more_pieces_than_one_read_takes_is_dropped_whole() {
+    on_each_transport(|| {
+        let mut rig = Rig::live_without(Kind::Net.config(), 1 << VIRTIO_NET_F_GUEST_CSUM);
+        (0..10).for_each(|_| rig.offer_indirect(RECEIVE, &vec![Room(4); 250]));
+        send_frame(&rig, 5000, 5);
+        let fitting = send_frame(&rig, 100, 1);
+        assert_eq!(rig.await_used(RECEIVE), fitting);
     });
 }

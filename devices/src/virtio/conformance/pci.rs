@@ -70,6 +70,13 @@ fn the_bar_can_be_reached_through_the_configuration_space() {
     rig.plugged.write_header(access + 8, 4, STATUS as u32);
     rig.plugged.write_header(access + 12, 4, 1);
     assert_eq!(rig.plugged.read_header(access + 16, 1), LIVE);
+    // Any byte of the data stands for the access: here, for the last byte of the features.
+    rig.set(VIRTIO_MMIO_DEVICE_FEATURES_SEL, 0);
+    rig.plugged.write_header(access + 8, 4, 4);
+    rig.plugged.write_header(access + 12, 4, 4);
+    assert_eq!(rig.plugged.read_header(access + 19, 1), rig.plugged.read(4, 4) >> 24);
+    rig.plugged.write_header(access + 8, 4, STATUS as u32);
+    rig.plugged.write_header(access + 12, 4, 1);
     rig.plugged.write_header(access + 16, 1, 0);
     assert_eq!(rig.get(VIRTIO_MMIO_STATUS), 0);
 }
@@ -116,7 +123,20 @@ fn without_msix_a_driver_can_poll_the_causes() {
     let mut rig = balloon();
     rig.plugged.write_header(MSIX_CONTROL, 2, 0);
     assert_eq!(messages_after_request(&mut rig, 0), [0; 0]);
-    assert_eq!([(); 2].map(|()| rig.get(VIRTIO_MMIO_INTERRUPT_STATUS)), [1, 0]);
+    let has_interrupt = || rig.plugged.read_header(COMMAND, 4) >> 19 & 1;
+    let poll = |()| (has_interrupt(), rig.get(VIRTIO_MMIO_INTERRUPT_STATUS));
+    assert_eq!([(); 2].map(poll), [(1, 1), (0, 0)]);
+}
+
+#[test]
+fn a_queue_size_that_is_no_power_of_two_does_not_read_back() {
+    let mut rig = balloon();
+    rig.plan_set_up(0);
+    rig.set(VIRTIO_MMIO_QUEUE_SEL, 0);
+    for (size, read_back) in [(64, 64), (65, 0)] {
+        rig.set(VIRTIO_MMIO_QUEUE_NUM, size);
+        assert_eq!(rig.get(VIRTIO_MMIO_QUEUE_NUM), read_back);
+    }
 }
 
 #[test]

@@ -4,8 +4,8 @@ use virtio_bindings::virtio_config::{VIRTIO_CONFIG_S_FEATURES_OK, VIRTIO_F_VERSI
 use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_INDIRECT_DESC, VRING_AVAIL_F_NO_INTERRUPT};
 
-use super::rig::{EVENT_IDX, LIVE, Rig};
-use super::ring::SIZE;
+use super::rig::{EVENT_IDX, LIVE, Piece, Rig};
+use super::ring::{Descriptor, INDIRECT, SIZE, WRITE};
 use super::{for_each_kind, on_each_transport};
 
 const VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
@@ -102,6 +102,14 @@ fn an_indirect_request_is_served_like_a_direct_one() {
         let mut rig = Rig::live(kind.config());
         let direct = rig.exchange(kind.queue(), &kind.request());
         rig.offer_indirect(kind.queue(), &kind.request());
+        assert_eq!(rig.await_used(kind.queue()).len(), direct.len());
+        // A table may follow direct descriptors, and its own direction means nothing.
+        let mut pieces: Vec<_> = kind.request().iter().map(|piece| rig.place(piece)).collect();
+        let (all, last) = (pieces.clone(), pieces.pop().unwrap());
+        let table = rig.place(&Piece::Data(last.encode()));
+        pieces.push(Descriptor { flags: INDIRECT | WRITE, ..table });
+        let head = rig.offer_chain(kind.queue(), pieces);
+        rig.rings[kind.queue()].stands_for(head, all);
         assert_eq!(rig.await_used(kind.queue()).len(), direct.len());
     });
 }

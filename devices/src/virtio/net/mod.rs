@@ -2,6 +2,7 @@
 
 mod link;
 pub mod metadata;
+mod offloads;
 mod room;
 mod stream;
 mod tap;
@@ -14,16 +15,17 @@ use std::time::{Duration, Instant};
 use calve_snapshot::Section;
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
-use virtio_bindings::virtio_net::*;
+use virtio_bindings::virtio_net::{VIRTIO_NET_F_MAC, VIRTIO_NET_F_MRG_RXBUF, VIRTIO_NET_F_MTU};
 use vm_memory::VolatileSlice;
 
 pub use self::link::Link;
+use self::offloads::Accepted;
 use self::room::{copy_frame, deliver, find_room, room_in};
 pub use self::stream::FrameStream;
 pub use self::tap::{TAP_IOCTLS, Tap};
 use super::buffers::Buffers;
 use super::limiter::{Limiter, SavedLimiter};
-use super::{Backend, Queues, Remote, Result, SavedBackend, Wake, feature, has_feature};
+use super::{Backend, DeviceCounters, Queues, Remote, Result, SavedBackend, Wake, feature};
 use crate::LogLimit;
 use crate::config::{DeviceConfig, NetConfig};
 
@@ -36,14 +38,6 @@ const ETHERNET_HEADER_LEN: usize = 18;
 const MAX_LEN: usize = HEADER_LEN + ETHERNET_HEADER_LEN + 65_535;
 const MAX_FORMER_TAPS: usize = 8;
 
-/// Each kind of unfinished frame: the features to send it and to receive it, and the tap's flag.
-const OFFLOADS: [(u32, u32, u32); 4] = [
-    (VIRTIO_NET_F_CSUM, VIRTIO_NET_F_GUEST_CSUM, libc::TUN_F_CSUM),
-    (VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_GUEST_TSO4, libc::TUN_F_TSO4),
-    (VIRTIO_NET_F_HOST_TSO6, VIRTIO_NET_F_GUEST_TSO6, libc::TUN_F_TSO6),
-    (VIRTIO_NET_F_HOST_UFO, VIRTIO_NET_F_GUEST_UFO, libc::TUN_F_UFO),
-];
-
 /// The network device.
 pub struct Net {
     config: NetConfig,
@@ -55,8 +49,7 @@ pub struct Net {
     receive_limiter: Limiter,
     transmit_limiter: Limiter,
     may_have_frames: bool,
-    /// The room that the longest expected frame needs, or 0 if a frame gets just one buffer.
-    wanted_room: usize,
+    accepted: Accepted,
     failures: LogLimit,
 }
 
@@ -113,7 +106,7 @@ impl Net {
             config: NetConfig { tap_name: link.tap().map_or("", Tap::name).into(), ..config },
             link,
             may_have_frames: false,
-            wanted_room: 0,
+            accepted: Accepted::default(),
             failures: LogLimit::default(),
         }
     }
@@ -172,12 +165,17 @@ impl Net {
     fn receive(&mut self, queues: &mut Queues) -> Result<()> {
         while self.may_have_frames && self.receive_limiter.admits(queues) {
             let queue = &mut queues[RECEIVE];
-            let Some((chains, room)) = find_room(queue, self.wanted_room)? else { break };
+            let Some((chains, _)) = find_room(queue, self.accepted.wanted_room)? else { break };
             // The tap cuts a frame to fit, so one more byte of room shows when it did.
-            let mut overflow = [0];
-            let slices = room_in(queue, chains)?.chain([VolatileSlice::from(&mut overflow[..])]);
-            match self.link.receive(slices) {
-                Ok(len) if (HEADER_LEN..=room).contains(&len) => {
+            let (mut overflow, mut room) = ([0], 0);
+            let slices = room_in(queue, chains)?.take(libc::UIO_MAXIOV as usize - 1);
+            let slices = slices.inspect(|slice| room += slice.len());
+            let received = self.link.receive(slices.chain([(&mut overflow[..]).into()]));
+            let first = &queue.peek()?.expect("room was found").writable;
+            match received {
+                Ok(len)
+                    if (HEADER_LEN..=room).contains(&len) && self.accepted.admit(first, len) =>
+                {
                     self.receive_limiter.charge(len - HEADER_LEN);
                     deliver(queue, len)?;
                 }
@@ -201,7 +199,9 @@ impl Net {
         let (queue, now) = (&mut queues[RECEIVE], Instant::now());
         while service.has_frame(now) {
             // The driver kicks when it adds a buffer.
-            let Some((chains, room)) = find_room(queue, self.wanted_room)? else { return Ok(()) };
+            let Some((chains, room)) = find_room(queue, self.accepted.wanted_room)? else {
+                return Ok(());
+            };
             match service.take_frame(room - HEADER_LEN) {
                 Some(frame) => {
                     let len = copy_frame(&frame, room_in(queue, chains)?);
@@ -225,7 +225,7 @@ impl Backend for Net {
     }
 
     fn features(&self) -> u64 {
-        OFFLOADS.iter().map(|&(send, receive, _)| 1 << send | 1 << receive).sum::<u64>()
+        offloads::features()
             | feature(VIRTIO_NET_F_MRG_RXBUF, true)
             | feature(VIRTIO_NET_F_MAC, self.config.mac.is_some())
             | feature(VIRTIO_NET_F_MTU, self.config.mtu.is_some())
@@ -250,22 +250,13 @@ impl Backend for Net {
     }
 
     fn activate(&mut self, features: u64, _core: Remote) {
-        let accepted = OFFLOADS.iter().filter(|&&(_, receive, _)| has_feature(features, receive));
-        let mut offloads: u32 = accepted.map(|&(_, _, flag)| flag).sum();
-        // The others all depend on this one.
-        if offloads & libc::TUN_F_CSUM == 0 {
-            offloads = 0;
-        }
+        self.accepted = Accepted::new(features, self.config.mtu);
         if let Some(tap) = self.link.tap()
-            && let Err(error) = tap.set_offloads(offloads)
+            && let Err(error) = tap.set_offloads(self.accepted.offloads)
         {
             self.failures
                 .warn(format_args!("cannot set offloads on the tap {:?}: {error}", tap.name()));
         }
-        let plain_len =
-            HEADER_LEN + ETHERNET_HEADER_LEN + usize::from(self.config.mtu.unwrap_or(1500));
-        let longest = if offloads & !libc::TUN_F_CSUM == 0 { plain_len } else { MAX_LEN };
-        self.wanted_room = if has_feature(features, VIRTIO_NET_F_MRG_RXBUF) { longest } else { 0 };
     }
 
     fn reset(&mut self) {
@@ -283,17 +274,11 @@ impl Backend for Net {
         self.receive(queues)
     }
 
-    fn counters(&self) -> super::DeviceCounters {
+    fn counters(&self) -> DeviceCounters {
         let (to_guest, from_guest) = (self.receive_limiter.flow, self.transmit_limiter.flow);
         let throttled = to_guest.throttled + from_guest.throttled;
         let host_failures = self.failures.count;
-        super::DeviceCounters {
-            to_guest,
-            from_guest,
-            throttled,
-            host_failures,
-            ..Default::default()
-        }
+        DeviceCounters { to_guest, from_guest, throttled, host_failures, ..Default::default() }
     }
 
     fn save(&self) -> SavedBackend {

@@ -84,12 +84,19 @@ impl Pci {
 
     pub(super) fn read_header(&self, offset: usize, data: &mut [u8]) {
         let mut header = lock(&self.header);
-        if let (ACCESS_DATA, Some((at, len))) = (offset, header.access()) {
+        if let (ACCESS_DATA, Some((at, len))) = (offset & !3, header.access()) {
             let bytes = &mut [0; 4][..len];
             self.read(at, bytes);
             header.write(ACCESS_DATA, bytes);
         }
         header.read(offset, data);
+        let (has_msix, _) = header.msix_control();
+        if let Some(status) = STATUS.checked_sub(offset).and_then(|index| data.get_mut(index))
+            && !has_msix
+            && self.core.interrupts.causes() != 0
+        {
+            *status |= HAS_INTERRUPT;
+        }
     }
 
     pub(super) fn write_header(&self, offset: usize, data: &[u8]) {
@@ -101,7 +108,7 @@ impl Pci {
             self.set_doorbell(header.bar(), true);
         }
         self.msix.set_control(header.msix_control());
-        if let (ACCESS_DATA, Some((at, len))) = (offset, header.access()) {
+        if let (ACCESS_DATA, Some((at, len))) = (offset & !3, header.access()) {
             self.write(at, &header.bytes()[ACCESS_DATA..][..len]);
         }
     }

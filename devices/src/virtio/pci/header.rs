@@ -16,6 +16,7 @@ pub(super) const BAR_LEN: u64 = 0x2000;
 // In the configuration space.
 const IDS: usize = 0;
 const COMMAND_AND_STATUS: usize = 4;
+pub(super) const STATUS: usize = 6;
 const REVISION_AND_CLASS: usize = 8;
 const BAR: usize = 0x10;
 const SUBSYSTEM_IDS: usize = 0x2c;
@@ -30,6 +31,8 @@ const LEN: usize = 256;
 const DECODES_MEMORY: u32 = 1 << 1;
 const IS_BUS_MASTER: u32 = 1 << 2;
 const HAS_NO_LINE: u32 = 1 << 10;
+/// In the first byte of the status.
+pub(super) const HAS_INTERRUPT: u8 = 1 << 3;
 
 pub(super) struct Header {
     bytes: [u8; LEN],

@@ -129,9 +129,14 @@ impl Connection {
                 buffers::write_to(self.stream.as_fd(), packet.slices(HEADER_LEN, len)).unwrap_or(0);
             self.count_forwarded(written);
         }
-        let mut rest = vec![0; len - written];
-        packet.read(HEADER_LEN + written, &mut rest);
-        self.backlog.extend(rest);
+        if written < len {
+            let mut rest = vec![0; len - written];
+            packet.read(HEADER_LEN + written, &mut rest);
+            // Left to double by itself, it could take twice `BUFFER_SIZE`.
+            let held = self.backlog.len();
+            self.backlog.reserve_exact((held + rest.len()).next_power_of_two() - held);
+            self.backlog.extend(rest);
+        }
     }
 
     /// Writes what it can of the backlog, and passes on the guest's shutdown once that is empty.

@@ -207,6 +207,7 @@ impl Vsock {
         let ports = header.ports;
         if header.operation == packet::REQUEST
             && ports.guest != u32::MAX
+            && self.connections.len() < MAX_CONNECTIONS
             && !self.connections.contains_key(&ports)
             && let Ok(stream) = self.host.connect(ports)
         {
@@ -318,7 +319,8 @@ impl Backend for Vsock {
     }
 
     fn save(&self) -> SavedBackend {
-        let stale = self.resets.iter().chain(self.connections.keys());
+        // A guest that never takes its resets would otherwise pass more on to each generation.
+        let stale = self.connections.keys().chain(&self.resets).take(MAX_CONNECTIONS + MAX_RESETS);
         SavedBackend::Vsock(SavedVsock {
             guest_cid: self.config.guest_cid,
             path: self.config.path.as_os_str().as_bytes().into(),
