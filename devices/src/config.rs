@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// One virtio device. A snapshot remembers all of it.
+/// One virtio device. A snapshot remembers all of it. It displays as a name for use in messages.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DeviceConfig {
@@ -26,6 +26,7 @@ pub enum DeviceConfig {
 
 impl DeviceConfig {
     /// Whether both describe one device: the same kind and, where there can be several, the same id.
+    #[doc(hidden)]
     pub fn is_same_device(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Drive(one), Self::Drive(other)) => one.id == other.id,
@@ -92,9 +93,11 @@ impl std::fmt::Display for DeviceConfig {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DriveConfig {
-    /// Its name. The guest reads the first 20 bytes as the serial number.
+    /// Its name: 1 to 64 letters, digits and underscores. The guest reads the first 20 bytes
+    /// as the serial number.
     pub id: String,
-    /// Where its image or its base was found. A machine only remembers this, and never opens it.
+    /// Where its image or its base was found. A machine takes this from the attachment, and never
+    /// opens it.
     pub path: PathBuf,
     /// Whether the guest is refused writes.
     pub read_only: bool,
@@ -116,21 +119,22 @@ impl DriveConfig {
 }
 
 /// A virtio network interface.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct NetConfig {
-    /// Its name on the host's side.
+    /// Its name on the host's side: 1 to 64 letters, digits and underscores.
     pub id: String,
-    /// The tap that it was connected to. A machine only remembers this, and never opens it.
+    /// The name of its tap. A machine takes this from the attachment, and never opens it.
     pub tap_name: String,
     /// The guest's address. Without one, the guest picks its own.
     pub mac: Option<[u8; 6]>,
-    /// The MTU that the guest is told to use.
+    /// The MTU that the guest is told to use, from 68. Longer frames do not reach it.
     pub mtu: Option<u16>,
     /// Limits frames to the guest and their bytes.
     pub receive_limit: RateLimit,
     /// Limits frames from the guest and their bytes.
     pub transmit_limit: RateLimit,
+    /// The API's metadata service, if the interface has it.
     #[doc(hidden)]
     pub metadata: Option<crate::virtio::metadata::Config>,
 }
@@ -138,7 +142,15 @@ pub struct NetConfig {
 impl NetConfig {
     /// An interface with no fixed address, no MTU and no limits.
     pub fn new(id: impl Into<String>) -> Self {
-        Self { id: id.into(), ..Self::default() }
+        Self {
+            id: id.into(),
+            tap_name: String::new(),
+            mac: None,
+            mtu: None,
+            receive_limit: RateLimit::default(),
+            transmit_limit: RateLimit::default(),
+            metadata: None,
+        }
     }
 }
 
@@ -146,9 +158,9 @@ impl NetConfig {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct VsockConfig {
-    /// The guest's address, from 3.
+    /// The guest's address: from 3, the default, to `u32::MAX - 1`.
     pub guest_cid: u32,
-    /// Where its listener was. A machine only remembers this, and never opens it.
+    /// Where its listener is. A machine takes this from the attachment.
     pub path: PathBuf,
     /// Whether it poses as a virtio console, over which calve's agent exchanges the same packets.
     #[doc(hidden)]
@@ -173,7 +185,7 @@ pub struct EntropyConfig {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct BalloonConfig {
-    /// How much memory the guest is asked to give up.
+    /// How much memory the guest is asked to give up, which is at most all that it has.
     pub target_mib: u32,
     /// Lets the guest take memory back rather than run out.
     pub deflate_on_oom: bool,
@@ -186,12 +198,12 @@ pub struct BalloonConfig {
 }
 
 /// A virtio persistent memory device: a file that the guest maps, with no cache of its own.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PmemConfig {
-    /// Its name on the host's side.
+    /// Its name on the host's side: 1 to 64 letters, digits and underscores.
     pub id: String,
-    /// Where its file was found. A machine only remembers this, and never opens it.
+    /// Where its file was found. A machine takes this from the attachment, and never opens it.
     pub path: PathBuf,
     /// Whether the guest's writes are dropped.
     pub read_only: bool,
@@ -202,7 +214,12 @@ pub struct PmemConfig {
 impl PmemConfig {
     /// A writable one with no limit.
     pub fn new(id: impl Into<String>) -> Self {
-        Self { id: id.into(), ..Self::default() }
+        Self {
+            id: id.into(),
+            path: PathBuf::new(),
+            read_only: false,
+            rate_limit: RateLimit::default(),
+        }
     }
 }
 
@@ -212,11 +229,12 @@ impl PmemConfig {
 pub struct BalloonStatistics {
     /// The 4 KiB pages that are in the balloon.
     pub actual_pages: u32,
-    /// Values by the tag that the virtio specification gives them, such as 4 for free memory.
+    /// Values by the tag that the virtio specification gives them, such as 4 for the bytes of
+    /// free memory. The guest chooses both.
     pub values: std::collections::BTreeMap<u16, u64>,
 }
 
-/// Two token buckets. Work waits while either is empty.
+/// Two token buckets. Work waits while either is empty. The default limits nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RateLimit {

@@ -7,7 +7,6 @@ use std::sync::Mutex;
 
 use calve_snapshot::{Section, StateWriter};
 use event_manager::{EventOps, EventSet, Events};
-
 use serde::{Deserialize, Serialize};
 use vm_superio::serial::{NoEvents, SerialState};
 

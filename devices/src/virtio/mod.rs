@@ -9,7 +9,6 @@ mod conformance;
 mod core;
 mod counters;
 mod entropy;
-mod hinting;
 mod interrupts;
 mod limiter;
 mod memory;
@@ -26,12 +25,11 @@ mod vsock;
 use std::any::Any;
 use std::os::fd::BorrowedFd;
 
-pub use self::balloon::Balloon;
+pub use self::balloon::{Balloon, Hinting};
 pub use self::block::Block;
 pub use self::core::{Remote, Virtio};
 pub use self::counters::{DeviceCounters, Flow};
 pub use self::entropy::Entropy;
-pub use self::hinting::Hinting;
 pub(crate) use self::limiter::Limiter;
 pub use self::mmio::Mmio;
 pub use self::net::{FrameStream, Link, Net, TAP_IOCTLS, Tap, metadata};
@@ -78,7 +76,7 @@ pub trait Backend: Any + Send {
     fn config(&self) -> DeviceConfig;
 
     /// Takes from `config` those choices that can change while the guest runs.
-    fn update(&mut self, config: &DeviceConfig);
+    fn update(&mut self, _config: &DeviceConfig) {}
 
     /// Starts work with these features, after the driver's set-up or a restore.
     fn activate(&mut self, _features: u64, _core: Remote) {}

@@ -120,8 +120,6 @@ impl Backend for Share {
         DeviceConfig::Share(self.mount_tag.clone())
     }
 
-    fn update(&mut self, _config: &DeviceConfig) {}
-
     fn host_fd(&self) -> Option<BorrowedFd<'_>> {
         Some(self.server.as_fd())
     }

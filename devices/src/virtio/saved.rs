@@ -56,29 +56,23 @@ impl Section for SavedMmio {
     const VERSION: u32 = 1;
 }
 
+fn take<T: Section>(state: &mut StateReader) -> calve_snapshot::Result<Option<T>> {
+    Ok(state.take_first()?.map(|(section, _)| section))
+}
+
 impl SavedDevice {
     /// Takes every virtio device out of a state file, in order.
     pub fn read_all(state: &mut StateReader) -> calve_snapshot::Result<Vec<Self>> {
         let mut devices = Vec::new();
         while let Some((SavedMmio { address, irq, core }, next_kind)) = state.take_first()? {
             let backend = match next_kind.as_str() {
-                SavedBlock::KIND => {
-                    state.take_first()?.map(|(saved, _)| SavedBackend::Block(saved))
-                }
-                SavedNet::KIND => state.take_first()?.map(|(saved, _)| SavedBackend::Net(saved)),
-                SavedVsock::KIND => {
-                    state.take_first()?.map(|(saved, _)| SavedBackend::Vsock(saved))
-                }
-                SavedEntropy::KIND => {
-                    state.take_first()?.map(|(saved, _)| SavedBackend::Entropy(saved))
-                }
-                SavedBalloon::KIND => {
-                    state.take_first()?.map(|(saved, _)| SavedBackend::Balloon(saved))
-                }
-                SavedPmem::KIND => state.take_first()?.map(|(saved, _)| SavedBackend::Pmem(saved)),
-                SavedShare::KIND => {
-                    state.take_first()?.map(|(saved, _)| SavedBackend::Share(saved))
-                }
+                SavedBlock::KIND => take(state)?.map(SavedBackend::Block),
+                SavedNet::KIND => take(state)?.map(SavedBackend::Net),
+                SavedVsock::KIND => take(state)?.map(SavedBackend::Vsock),
+                SavedEntropy::KIND => take(state)?.map(SavedBackend::Entropy),
+                SavedBalloon::KIND => take(state)?.map(SavedBackend::Balloon),
+                SavedPmem::KIND => take(state)?.map(SavedBackend::Pmem),
+                SavedShare::KIND => take(state)?.map(SavedBackend::Share),
                 _ => None,
             };
             let unknown =
@@ -88,7 +82,7 @@ impl SavedDevice {
                 irq,
                 core,
                 backend: backend.ok_or_else(|| Error::Invalid(unknown()))?,
-                function: state.take_first()?.map(|(saved, _)| saved),
+                function: take(state)?,
             };
             let malformed = |cause| Error::Invalid(format!("the state file is malformed: {cause}"));
             device.config().check(u64::MAX).map_err(malformed)?;
@@ -154,63 +148,39 @@ impl SavedCore {
         positions: impl Iterator<Item = u16>,
         causes: u32,
     ) -> Self {
-        let Registers {
-            offered,
-            accepted,
-            status,
-            config_generation,
-            offered_select,
-            accepted_select,
-            queue_select,
-            ..
-        } = *registers;
         let queue = |(&QueueLayout { size, is_ready, descriptors, available, used }, position)| {
             SavedQueue { size, is_ready, descriptors, available, used, position }
         };
-        let queues = registers.queues.iter().zip(positions).map(queue).collect();
         Self {
-            offered,
-            accepted,
-            status,
-            config_generation,
-            offered_select,
-            accepted_select,
-            queue_select,
+            offered: registers.offered,
+            accepted: registers.accepted,
+            status: registers.status,
+            config_generation: registers.config_generation,
+            offered_select: registers.offered_select,
+            accepted_select: registers.accepted_select,
+            queue_select: registers.queue_select,
             causes,
-            queues,
+            queues: registers.queues.iter().zip(positions).map(queue).collect(),
         }
     }
 
     pub(super) fn registers(&self, queue_count: usize) -> io::Result<Registers> {
         if self.queues.len() != queue_count {
-            return Err(io::Error::new(
-                io::ErrorKind::InvalidData,
-                "it was saved with the wrong number of queues",
-            ));
+            let cause = "it was saved with the wrong number of queues";
+            return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
         }
-        let Self {
-            offered,
-            accepted,
-            status,
-            config_generation,
-            offered_select,
-            accepted_select,
-            queue_select,
-            ..
-        } = *self;
         let layout = |&SavedQueue { size, is_ready, descriptors, available, used, .. }| {
             QueueLayout { size, is_ready, descriptors, available, used }
         };
-        let queues = self.queues.iter().map(layout).collect();
         Ok(Registers {
-            offered,
-            accepted,
-            status,
-            config_generation,
-            offered_select,
-            accepted_select,
-            queue_select,
-            queues,
+            offered: self.offered,
+            accepted: self.accepted,
+            status: self.status,
+            config_generation: self.config_generation,
+            offered_select: self.offered_select,
+            accepted_select: self.accepted_select,
+            queue_select: self.queue_select,
+            queues: self.queues.iter().map(layout).collect(),
         })
     }
 

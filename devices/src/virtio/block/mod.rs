@@ -4,7 +4,6 @@ mod request;
 mod workers;
 
 use std::ffi::OsString;
-
 use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;

@@ -60,10 +60,17 @@ pub struct SavedNet {
     tap_name: String,
     mac: Option<[u8; 6]>,
     mtu: Option<u16>,
-    metadata: Option<metadata::Config>,
+    metadata: Option<SavedMetadata>,
     tap_macs: Vec<[u8; 6]>,
     receive_limiter: SavedLimiter,
     transmit_limiter: SavedLimiter,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+struct SavedMetadata {
+    address: [u8; 4],
+    needs_token: bool,
+    is_text_only: bool,
 }
 
 impl Section for SavedNet {
@@ -78,7 +85,9 @@ impl SavedNet {
             tap_name: self.tap_name.clone(),
             mac: self.mac,
             mtu: self.mtu,
-            metadata: self.metadata,
+            metadata: self.metadata.map(|SavedMetadata { address, needs_token, is_text_only }| {
+                metadata::Config { address: address.into(), needs_token, is_text_only }
+            }),
             receive_limit: self.receive_limiter.config(),
             transmit_limit: self.transmit_limiter.config(),
         }
@@ -287,7 +296,13 @@ impl Backend for Net {
             tap_name: self.config.tap_name.clone(),
             mac: self.config.mac,
             mtu: self.config.mtu,
-            metadata: self.config.metadata,
+            metadata: self.config.metadata.map(
+                |metadata::Config { address, needs_token, is_text_only }| SavedMetadata {
+                    address: address.octets(),
+                    needs_token,
+                    is_text_only,
+                },
+            ),
             tap_macs: self
                 .link
                 .tap()

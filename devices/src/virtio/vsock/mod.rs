@@ -275,8 +275,6 @@ impl Backend for Vsock {
         DeviceConfig::Vsock(self.config.clone())
     }
 
-    fn update(&mut self, _config: &DeviceConfig) {}
-
     fn activate(&mut self, _features: u64, _core: Remote) {
         self.is_active = true;
     }

@@ -12,8 +12,6 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
-
 use self::tcp::Connection;
 pub use self::tcp::MAX_REQUEST_LEN;
 use self::wire::{ACK, Ends, Packet, RST, SYN, Segment};
@@ -28,7 +26,7 @@ const IDLE: Duration = Duration::from_secs(40);
 const MAX_WAITING_FRAMES: usize = 100;
 
 /// What a user chooses about the service.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Config {
     /// Where the guest finds it.
     pub address: Ipv4Addr,

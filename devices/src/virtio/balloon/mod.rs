@@ -1,5 +1,7 @@
 //! The memory balloon, with statistics, and free page hinting and reporting.
 
+mod hinting;
+
 use std::time::{Duration, Instant};
 
 use calve_snapshot::Section;
@@ -7,8 +9,9 @@ use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 use vm_memory::GuestAddress;
 
+pub use self::hinting::Hinting;
+use self::hinting::SavedHinting;
 use super::buffers::Buffers;
-use super::hinting::{Hinting, SavedHinting};
 use super::memory::Memory;
 use super::{
     Backend, DeviceCounters, Queues, Remote, Result, SavedBackend, Wake, feature, field,

@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Flow, Queues, Result};
+use crate::virtio::{Flow, Queues, Result};
 
 // Every other command is the id of a run.
 const STOP: u32 = 0;
