@@ -146,7 +146,7 @@ fn the_serial_number_is_the_id_padded_or_cut_to_twenty_bytes() {
 fn bytes_that_were_not_written_are_not_said_to_be() {
     on_each_transport(|| {
         let mut rig = Rig::live(Kind::Block.config());
-        assert_eq!(rig.exchange(0, &request(VIRTIO_BLK_T_IN, SECTORS, Room(512))), []);
+        assert_eq!(rig.exchange(0, &request(VIRTIO_BLK_T_IN, SECTORS, Room(512))).len(), 0);
         assert_eq!(rig.exchange(0, &request(VIRTIO_BLK_T_GET_ID, 0, Room(30))).len(), 20);
     });
 }

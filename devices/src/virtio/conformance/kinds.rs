@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -11,13 +12,16 @@ use tempfile::TempDir;
 use virtio_bindings::virtio_blk::VIRTIO_BLK_T_OUT;
 
 use super::rig::{Piece, SPARE_PAGE};
-use super::{block, vsock};
+use super::{block, state, vsock};
 use crate::config::*;
 use crate::virtio::{
-    Backend, Balloon, Block, Entropy, Link, Net, Pmem, SavedBackend, Tap, Vsock, VsockHost, ninep,
+    Backend, Balloon, Block, Entropy, FrameStream, Link, Net, Pmem, SavedBackend, Tap, Vsock,
+    VsockHost, ninep,
 };
 
 pub(super) const DISK_LEN: u64 = 1 << 20;
+/// An interface with this id is linked to a stream of frames, and not to a tap.
+pub(super) const ON_STREAM: &str = "stream";
 pub(super) const PMEM_ADDRESSES: std::ops::Range<u64> = 5 << 30..11 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -92,7 +96,7 @@ impl Kind {
         match self {
             Self::Block => block::request(VIRTIO_BLK_T_OUT, 1, Piece::Data(vec![7; 4096])),
             Self::Net => vec![Piece::Data(vec![0; 12]), Piece::Data(vec![7; 60])],
-            Self::Vsock => vec![Piece::Data(vsock::connection_request())],
+            Self::Vsock => vec![Piece::Data(vsock::packet(1, vsock::REQUEST, 0, &[]))],
             Self::Share => vec![Piece::Data(ninep::message(108, [1, 0], &[0; 2])), Piece::Room(16)],
             Self::Entropy => vec![Piece::Room(16), Piece::Room(16)],
             Self::Balloon => vec![Piece::Data(((SPARE_PAGE / 4096) as u32).to_le_bytes().into())],
@@ -105,20 +109,33 @@ impl Kind {
 pub(super) struct Host {
     folder: TempDir,
     pub(super) disk: File,
-    /// The other end of the newest stand-in for a tap.
+    /// The other end of the newest interface's link.
     pub(super) wire: Option<UnixDatagram>,
 }
 
 impl Host {
     pub(super) fn new() -> Self {
-        // In RAM, so that flushes cost nothing.
-        let disk = rustix::fs::memfd_create("disk", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
-        rustix::fs::ftruncate(&disk, DISK_LEN).unwrap();
-        Self { folder: TempDir::new().unwrap(), disk: disk.into(), wire: None }
+        let disk = state::file_in_ram();
+        disk.set_len(DISK_LEN).unwrap();
+        Self { folder: TempDir::new().unwrap(), disk, wire: None }
     }
 
     pub(super) fn socket(&self) -> PathBuf {
         self.folder.path().join("vsock")
+    }
+
+    /// Listens for the guest's connections to a port, and never blocks.
+    pub(super) fn listen(&self, port: u32) -> UnixListener {
+        let listener = UnixListener::bind(format!("{}_{port}", self.socket().display())).unwrap();
+        listener.set_nonblocking(true).unwrap();
+        listener
+    }
+
+    /// A client of the vsock device that has sent these bytes, and never blocks.
+    pub(super) fn connect(&self, bytes: &[u8]) -> io::Result<UnixStream> {
+        let mut client = UnixStream::connect(self.socket())?;
+        client.set_nonblocking(true)?;
+        client.write_all(bytes).map(|()| client)
     }
 
     pub(super) fn backend(
@@ -131,6 +148,12 @@ impl Host {
                 // Always writable, like the overlay of a read-only drive.
                 let disk = Disk::raw(self.disk.try_clone()?, false).unwrap();
                 Box::new(Block::new(drive, disk, false, saved)?)
+            }
+            DeviceConfig::Net(net) if net.id == ON_STREAM => {
+                let (stream, wire) = UnixStream::pair()?;
+                wire.set_nonblocking(true)?;
+                self.wire = Some(OwnedFd::from(wire).into());
+                Box::new(Net::new(net, Link::Stream(FrameStream::new(stream)?), saved))
             }
             DeviceConfig::Net(net) => {
                 let (tap, wire) = UnixDatagram::pair()?;

@@ -11,21 +11,28 @@ use crate::virtio::metadata::Config;
 
 const RECEIVE: usize = 0;
 const TRANSMIT: usize = 1;
-const ADDRESS: [u8; 4] = [169, 254, 77, 7];
+pub(super) const ADDRESS: [u8; 4] = [169, 254, 77, 7];
 const GUEST: [u8; 10] = [6, 0, 0, 0, 0, 2, 192, 0, 2, 2];
 
+pub(super) fn service() -> Config {
+    Config { address: Ipv4Addr::from(ADDRESS), needs_token: true, is_text_only: false }
+}
+
 fn rig(is_served: bool) -> Rig {
-    let address = Ipv4Addr::from(ADDRESS);
-    let metadata = is_served.then_some(Config { address, needs_token: true, is_text_only: false });
+    let metadata = is_served.then(service);
     let config = DeviceConfig::Net(NetConfig { metadata, ..NetConfig::new("n") });
     Rig::live_without(config, 1 << VIRTIO_NET_F_MRG_RXBUF)
 }
 
-/// Sends an ARP request in small pieces, and says whether it came out on the wire.
-fn ask_for(rig: &mut Rig, address: [u8; 4]) -> bool {
+/// An ARP request, after its virtio header.
+pub(super) fn who_has(address: [u8; 4]) -> Vec<u8> {
     let request = [8, 6, 0, 1, 8, 0, 6, 4, 0, 1];
-    let frame = [&[0; 12][..], &[0xff; 6], &GUEST[..6], &request, &GUEST, &[0; 6], &address];
-    let pieces: Vec<_> = frame.concat().chunks(5).map(|piece| Data(piece.into())).collect();
+    [&[0; 12][..], &[0xff; 6], &GUEST[..6], &request, &GUEST, &[0; 6], &address].concat()
+}
+
+/// Sends one in small pieces, and says whether it came out on the wire.
+fn ask_for(rig: &mut Rig, address: [u8; 4]) -> bool {
+    let pieces: Vec<_> = who_has(address).chunks(5).map(|piece| Data(piece.into())).collect();
     rig.exchange(TRANSMIT, &pieces);
     rig.host.wire.as_ref().unwrap().recv(&mut [0; 100]).is_ok()
 }

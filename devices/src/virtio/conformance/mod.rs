@@ -5,10 +5,13 @@
 mod balloon;
 mod block;
 mod counters;
+mod floods;
+mod fuzz;
 mod heap;
 mod hostile;
 mod kinds;
 mod lifecycle;
+mod logs;
 mod metadata;
 mod net;
 mod pci;
@@ -16,6 +19,7 @@ mod pmem;
 mod protocol;
 mod rig;
 mod ring;
+mod state;
 mod transport;
 mod vsock;
 

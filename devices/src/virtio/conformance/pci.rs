@@ -1,6 +1,5 @@
 //! What only the PCI transport has: a configuration space, a BAR that moves, and MSI-X.
 
-use fastrand::Rng;
 use virtio_bindings::virtio_mmio::*;
 
 use super::Kind;
@@ -136,29 +135,5 @@ fn a_queue_size_that_is_no_power_of_two_does_not_read_back() {
     for (size, read_back) in [(64, 64), (65, 0)] {
         rig.set(VIRTIO_MMIO_QUEUE_NUM, size);
         assert_eq!(rig.get(VIRTIO_MMIO_QUEUE_NUM), read_back);
-    }
-}
-
-#[test]
-fn random_accesses_to_the_ports_and_the_window_do_no_harm() {
-    let (mut rig, mut rng) = (balloon(), Rng::with_seed(1));
-    for _ in 0..100 {
-        let bus = rig.plugged.bus.clone().unwrap();
-        for _ in 0..500 {
-            let value = [rng.u64(..), rng.u64(..8), rng.u64(..0x2004)][rng.usize(..3)];
-            let bytes = &mut value.to_le_bytes()[..[4, 4, 4, 0, 1, 2, 3, 8][rng.usize(..8)]];
-            bus.write(0, &[rng.u8(..), rng.u8(..2) << 3, 0, 0x80]);
-            let (device, offset): (&dyn Device, _) = match rng.u8(..4) {
-                0 => (&*rig.plugged.device, rng.u64(..0x2000)),
-                1 => (&PciWindow(bus.clone()), rng.u64(..0x4000)),
-                _ => (&*bus, [4, rng.u64(..8)][rng.usize(..2)]),
-            };
-            if rng.bool() { device.read(offset, bytes) } else { _ = device.write(offset, bytes) }
-        }
-        assert!(rig.plugged.recorder.doorbells.lock().unwrap().len() <= 1);
-        rig.become_clone();
-        rig.set_up(rig.offered() & !EVENT_IDX);
-        rig.take_messages();
-        assert_eq!(messages_after_request(&mut rig, 0), [1]);
     }
 }

@@ -1,21 +1,19 @@
 //! One device, with RAM, an event loop that runs only when it is told to, and a driver.
 
 use std::error::Error;
-use std::io::{Read, Seek, Write};
 use std::sync::Arc;
 use std::time::Instant;
 
-use calve_snapshot::{StateReader, StateWriter};
 use event_manager::{EventManager, EventOps, Events, MutEventSubscriber, SubscriberOps};
 use virtio_bindings::virtio_config::*;
 use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
-use super::PATIENCE;
-use super::kinds::Host;
+use super::kinds::{Host, Kind};
 use super::ring::{self, Descriptor, INDIRECT, NEXT, Ring, WRITE};
 use super::transport::Transport;
+use super::{PATIENCE, heap, state};
 use crate::Device;
 use crate::config::DeviceConfig;
 use crate::virtio::SavedDevice;
@@ -23,7 +21,7 @@ use crate::virtio::SavedDevice;
 pub(super) const RAM_LEN: u64 = 4 << 20;
 /// The first of some pages that the driver has no use for.
 pub(super) const SPARE_PAGE: u64 = 0x8_0000;
-const FIRST_BUFFER: u64 = 1 << 20;
+pub(super) const FIRST_BUFFER: u64 = 1 << 20;
 pub(super) const EVENT_IDX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
 pub(super) const FOUND: u32 = VIRTIO_CONFIG_S_ACKNOWLEDGE | VIRTIO_CONFIG_S_DRIVER;
 pub(super) const LIVE: u32 = FOUND | VIRTIO_CONFIG_S_FEATURES_OK | VIRTIO_CONFIG_S_DRIVER_OK;
@@ -58,7 +56,7 @@ impl std::ops::Deref for Plugged {
     }
 }
 
-struct Subscriber(Arc<dyn Device>);
+pub(super) struct Subscriber(pub(super) Arc<dyn Device>);
 
 impl MutEventSubscriber for Subscriber {
     fn init(&mut self, ops: &mut EventOps<'_>) {
@@ -93,6 +91,14 @@ impl Rig {
         let plugged = Plugged::new(&mut host, &memory, config, None).unwrap();
         plugged.enable();
         Self { host, memory, rings: Vec::new(), plugged, features: 0, next_buffer: FIRST_BUFFER }
+    }
+
+    /// Replaces the device with one that no driver has touched. RAM and the host stay.
+    pub(super) fn replace(&mut self, config: DeviceConfig) {
+        self.pause();
+        self.plugged = Plugged::new(&mut self.host, &self.memory, config, None).unwrap();
+        self.plugged.enable();
+        self.next_buffer = FIRST_BUFFER;
     }
 
     /// A device that is set up with all that it offers.
@@ -165,6 +171,14 @@ impl Rig {
         self.run();
     }
 
+    /// Whatever has happened, a reset gives a device that works.
+    #[track_caller]
+    pub(super) fn assert_recovers(&mut self, kind: Kind) {
+        self.set_up(self.offered());
+        self.exchange(kind.queue(), &kind.request());
+        heap::assert_bounded();
+    }
+
     pub(super) fn needs_reset(&self) -> bool {
         self.get(VIRTIO_MMIO_STATUS) & VIRTIO_CONFIG_S_NEEDS_RESET != 0
     }
@@ -199,7 +213,11 @@ impl Rig {
     }
 
     pub(super) fn offer_indirect(&mut self, queue: usize, pieces: &[Piece]) {
-        let chain: Vec<_> = pieces.iter().map(|piece| self.place(piece)).collect();
+        let chain = pieces.iter().map(|piece| self.place(piece)).collect();
+        self.offer_table(queue, chain);
+    }
+
+    pub(super) fn offer_table(&mut self, queue: usize, chain: Vec<Descriptor>) -> u16 {
         let link = |(next, piece): (u16, &Descriptor)| {
             let flags = piece.flags | if usize::from(next) < chain.len() { NEXT } else { 0 };
             Descriptor { flags, next, ..*piece }.encode()
@@ -207,6 +225,7 @@ impl Rig {
         let table = self.place(&Piece::Data((1..).zip(&chain).flat_map(link).collect()));
         let head = self.offer_chain(queue, vec![Descriptor { flags: INDIRECT, ..table }]);
         self.rings[queue].stands_for(head, chain);
+        head
     }
 
     pub(super) fn offer_chain(&mut self, queue: usize, chain: Vec<Descriptor>) -> u16 {
@@ -226,6 +245,11 @@ impl Rig {
     pub(super) fn turn(&mut self) -> bool {
         self.plugged.device.resume();
         self.plugged.events.run_with_timeout(0).unwrap() > 0
+    }
+
+    /// A turn's work is bounded, but a ring that overlaps its own buffers can supply turns for ever.
+    pub(super) fn take_turns(&mut self) {
+        (0..4).for_each(|_| _ = self.turn());
     }
 
     /// Serves the device until it has nothing to do.
@@ -265,21 +289,15 @@ impl Rig {
 
     /// A state file with this device in it.
     pub(super) fn save(&self) -> Vec<u8> {
-        let (mut state, mut file) = (StateWriter::default(), tempfile::tempfile().unwrap());
-        self.plugged.save(&mut state);
-        state.write_to(&file).unwrap();
-        let mut bytes = Vec::new();
-        file.rewind().and_then(|()| file.read_to_end(&mut bytes)).unwrap();
-        bytes
+        self.pause();
+        state::write(|state| self.plugged.device.save(state))
     }
 
     /// Replaces the device with the one in a state file.
     pub(super) fn restore(&mut self, state: &[u8]) -> Result<(), Box<dyn Error>> {
-        let mut file = tempfile::tempfile()?;
-        file.write_all(state).and_then(|()| file.rewind())?;
-        let saved = SavedDevice::read_all(&mut StateReader::read_from(&file)?)?;
+        let saved = SavedDevice::read_all(&mut state::read(state)?)?;
         let saved = saved.first().ok_or("there is no device")?;
-        self.plugged.device.settle();
+        self.pause();
         self.plugged = Plugged::new(&mut self.host, &self.memory, saved.config(), Some(saved))?;
         Ok(())
     }

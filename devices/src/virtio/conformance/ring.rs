@@ -87,14 +87,19 @@ impl Ring {
         self.load(self.used + 2).wrapping_sub(self.taken)
     }
 
-    /// What the device says that it wrote to the next request that it gave back.
-    pub(super) fn take(&mut self) -> Option<Vec<u8>> {
+    /// The head of the next request that the device gave back, and how much it says that it wrote.
+    pub(super) fn take_element(&mut self) -> Option<[u32; 2]> {
         if self.finished() == 0 {
             return None;
         }
         let element = GuestAddress(self.used + 4 + 8 * u64::from(self.taken % SIZE));
-        let [head, len] = self.memory.read_obj::<[u32; 2]>(element).unwrap().map(u32::from_le);
         self.taken = self.taken.wrapping_add(1);
+        Some(self.memory.read_obj::<[u32; 2]>(element).unwrap().map(u32::from_le))
+    }
+
+    /// What the device says that it wrote to the next request that it gave back.
+    pub(super) fn take(&mut self) -> Option<Vec<u8>> {
+        let [head, len] = self.take_element()?;
         let mut written = Vec::new();
         for piece in self.chains[head as usize].iter().filter(|piece| piece.flags & WRITE != 0) {
             let mut bytes = vec![0; piece.len as usize];

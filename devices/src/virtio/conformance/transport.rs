@@ -6,7 +6,6 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
 
-use calve_snapshot::StateWriter;
 use virtio_bindings::virtio_mmio::*;
 use vm_memory::GuestMemoryMmap;
 
@@ -133,11 +132,6 @@ impl Transport {
     pub(super) fn write_header(&self, offset: u8, len: usize, value: u32) {
         let (bus, port) = self.select(offset);
         bus.write(port, &value.to_le_bytes()[..len]);
-    }
-
-    pub(super) fn save(&self, state: &mut StateWriter) {
-        self.device.settle();
-        self.device.save(state);
     }
 }
 

@@ -2,30 +2,30 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::Shutdown;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 
 use super::rig::Piece::{Data, Room};
 use super::rig::Rig;
 use super::{Kind, heap, noise, on_each_transport};
 use crate::virtio::field;
 
-const RECEIVE: usize = 0;
-const TRANSMIT: usize = 1;
-const EVENTS: usize = 2;
+pub(super) const RECEIVE: usize = 0;
+pub(super) const TRANSMIT: usize = 1;
+pub(super) const EVENTS: usize = 2;
 
-const REQUEST: u16 = 1;
-const RESPONSE: u16 = 2;
-const RESET: u16 = 3;
-const SHUTDOWN: u16 = 4;
-const DATA: u16 = 5;
-const CREDIT_UPDATE: u16 = 6;
-const CREDIT_REQUEST: u16 = 7;
-const NO_SEND: u32 = 2;
-const BOTH: u32 = 3;
+pub(super) const REQUEST: u16 = 1;
+pub(super) const RESPONSE: u16 = 2;
+pub(super) const RESET: u16 = 3;
+pub(super) const SHUTDOWN: u16 = 4;
+pub(super) const DATA: u16 = 5;
+pub(super) const CREDIT_UPDATE: u16 = 6;
+pub(super) const CREDIT_REQUEST: u16 = 7;
+pub(super) const NO_SEND: u32 = 2;
+pub(super) const BOTH: u32 = 3;
 
 const HEADER_LEN: usize = 44;
 const GUEST_PORT: u32 = 1024;
-const HOST_PORT: u32 = 52;
+pub(super) const HOST_PORT: u32 = 52;
 /// What Linux offers.
 const BUFFER_SIZE: u32 = 256 << 10;
 
@@ -64,8 +64,10 @@ impl Packet {
     }
 }
 
-pub(super) fn connection_request() -> Vec<u8> {
-    Packet { host_port: HOST_PORT, operation: REQUEST, ..Packet::default() }.encode()
+/// A packet from a guest that has room for all that the host sends.
+pub(super) fn packet(host_port: u32, operation: u16, flags: u32, data: &[u8]) -> Vec<u8> {
+    let (buffer_size, data) = (BUFFER_SIZE, data.into());
+    Packet { host_port, operation, flags, buffer_size, forwarded: 0, data }.encode()
 }
 
 /// A driver with one socket.
@@ -87,8 +89,7 @@ impl Guest {
     /// One that has connected to the host, and the host's end, which never blocks.
     fn connected() -> (Self, UnixStream) {
         let mut guest = Self::new();
-        let path = format!("{}_{HOST_PORT}", guest.rig.host.socket().display());
-        let listener = UnixListener::bind(path).unwrap();
+        let listener = guest.rig.host.listen(HOST_PORT);
         guest.send(REQUEST, 0, &[]);
         assert_eq!(guest.operations(), [(RESPONSE, 0)]);
         let host = listener.accept().unwrap().0;
@@ -98,9 +99,7 @@ impl Guest {
 
     /// A client that has sent these bytes.
     fn client(&self, bytes: &[u8]) -> UnixStream {
-        let mut client = UnixStream::connect(self.rig.host.socket()).unwrap();
-        client.write_all(bytes).and_then(|()| client.set_nonblocking(true)).unwrap();
-        client
+        self.rig.host.connect(bytes).unwrap()
     }
 
     /// Neither the header nor the data ends where a descriptor does.

@@ -2,6 +2,8 @@
 //! the link, and TCP connections to its port 80 lead to a [`Server`]. A snapshot holds only the
 //! [`Config`], so a clone resets the connections that its parent had.
 
+#[cfg(test)]
+mod fuzz;
 mod tcp;
 #[cfg(test)]
 mod tests;

@@ -9,7 +9,7 @@ use super::tcp::RESEND_AFTER;
 use super::wire::FIN;
 use super::*;
 
-const ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 77, 7);
+pub(super) const ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 77, 7);
 const GUEST: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 
 /// Answers a line with that line, 100 times over. An empty one is the last.
@@ -28,14 +28,14 @@ impl Server for Repeater {
     }
 }
 
-struct Bench {
-    service: Service,
+pub(super) struct Bench {
+    pub(super) service: Service,
     server: Arc<Repeater>,
-    now: Instant,
+    pub(super) now: Instant,
 }
 
 impl Bench {
-    fn new() -> Self {
+    pub(super) fn new() -> Self {
         let config = Config { address: ADDRESS, needs_token: false, is_text_only: false };
         let server = Arc::new(Repeater::default());
         let service = Service { server: server.clone(), ..Service::new(config) };
@@ -46,7 +46,7 @@ impl Bench {
         self.service.receive(&frame(port, PORT, segment), self.now);
     }
 
-    fn frames(&mut self) -> Vec<Vec<u8>> {
+    pub(super) fn frames(&mut self) -> Vec<Vec<u8>> {
         let next = || self.service.has_frame(self.now).then(|| self.service.take_frame(1514))?;
         let frames: Vec<_> = std::iter::from_fn(next).take(10_000).collect();
         assert!(frames.len() < 10_000, "the service never stops");
@@ -61,13 +61,13 @@ impl Bench {
         parsed.map(|(port, segment)| (port, segment.flags)).collect()
     }
 
-    fn count(&self, event: Event) -> usize {
+    pub(super) fn count(&self, event: Event) -> usize {
         self.server.0.lock().unwrap().iter().filter(|&&seen| seen == event).count()
     }
 }
 
 /// A frame of the guest's is one of ours with the ends swapped.
-fn frame(from: u16, to: u16, segment: Segment<'_>) -> Vec<u8> {
+pub(super) fn frame(from: u16, to: u16, segment: Segment<'_>) -> Vec<u8> {
     let (service, guest) = (SocketAddrV4::new(GUEST, from), SocketAddrV4::new(ADDRESS, to));
     segment.to_frame(&Ends { guest_mac: [6; 6], guest, service })
 }
@@ -191,38 +191,4 @@ fn a_guest_that_falls_silent_is_given_up() {
     }
     assert_eq!(replies, [vec![(1, SYN | ACK); 16], vec![(1, RST | ACK)]].concat());
     assert!(bench.service.connections.is_empty());
-}
-
-#[test]
-fn random_frames_neither_panic_nor_pile_up() {
-    let (mut bench, mut rng) = (Bench::new(), Rng::with_seed(7));
-    for _ in 0..100_000 {
-        // Small numbers often fit a connection, and so reach every phase.
-        let mut number = || [rng.u32(..3), rng.u32(..400), rng.u32(..)][rng.usize(..3)];
-        let (sequence, acknowledged, window) = (number(), number(), number() as u16);
-        let flags = [SYN, ACK, ACK, ACK, ACK | FIN, rng.u8(..)][rng.usize(..6)];
-        let data = [&b""[..], b"\n", b"a\nb", &[b'x'; 5000]][rng.usize(..4)];
-        let segment = Segment { sequence, acknowledged, flags, window, data: &[] };
-        let mut frame = [&frame(rng.u16(..40), PORT, segment), data].concat();
-        frame[16..18].copy_from_slice(&(40 + data.len() as u16).to_be_bytes());
-        match rng.u8(..10) {
-            0 => frame.truncate(rng.usize(..60)),
-            1 => frame[rng.usize(..54)] = rng.u8(..),
-            2 => rng.fill(&mut frame[14..54]),
-            3 => drop(frame.splice(12..22, [8, 6, 0, 1, 8, 0, 6, 4, 0, rng.u8(..3)])),
-            _ => {}
-        }
-        bench.service.receive(&frame, bench.now);
-        assert!(bench.service.connections.len() <= MAX_CONNECTIONS);
-        assert!(bench.service.waiting.len() <= MAX_WAITING_FRAMES);
-        if rng.u8(..200) == 0 {
-            bench.now += Duration::from_millis(rng.u64(..3000));
-            assert!(bench.frames().iter().all(|frame| wire::parse(frame).is_some()));
-        }
-    }
-    for event in [Event::Malformed, Event::Ignored, Event::Lost, Event::Closed, Event::Sent(154)] {
-        assert!(bench.count(event) > 0, "{event:?} never happened");
-    }
-    bench.service.reset();
-    assert_eq!(bench.count(Event::Opened), bench.count(Event::Closed));
 }

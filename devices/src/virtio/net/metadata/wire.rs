@@ -141,7 +141,7 @@ impl Segment<'_> {
 }
 
 /// RFC 1071. Only the last part may have an odd length.
-fn checksum(parts: &[&[u8]]) -> [u8; 2] {
+pub(super) fn checksum(parts: &[&[u8]]) -> [u8; 2] {
     let word = |pair: &[u8]| u16::from_be_bytes([pair[0], *pair.get(1).unwrap_or(&0)]);
     let add = |sum: u16, word| {
         let (sum, carry) = sum.overflowing_add(word);
