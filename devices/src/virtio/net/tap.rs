@@ -66,7 +66,7 @@ impl Tap {
     }
 
     /// Takes a descriptor that is attached with `IFF_TAP | IFF_NO_PI | IFF_VNET_HDR`, and makes it
-    /// non-blocking.
+    /// non-blocking. Linux does not reveal whether `IFF_NO_PI` was given, so that is not checked.
     pub fn from_fd(fd: OwnedFd) -> io::Result<Self> {
         let mut request = blank_request();
         let asked = ask(fd.as_fd(), libc::TUNGETIFF, &mut request);
