@@ -184,7 +184,7 @@ impl Play<'_> {
                 self.rig.kick();
             }
             SCRIBBLE => {
-                let part = if input.u8() % 2 == 0 { ring.available } else { ring.used };
+                let part = if input.u8().is_multiple_of(2) { ring.available } else { ring.used };
                 ring.store(part + 2 * u64::from(input.u16() % (4 * SIZE + 3)), input.u16());
                 self.rig.kick();
             }
