@@ -1,9 +1,8 @@
 //! Copying all that lies above a disk's base into an immutable layer, in passes.
 
-use std::borrow::Borrow;
 use std::fmt;
 use std::fs::File;
-use std::ops::{Deref, Range};
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::error::Result;
@@ -17,40 +16,14 @@ use crate::{Disk, LayerId, sys};
 /// A capture in progress, from [`Disk::begin_capture`].
 ///
 /// Dropping it abandons the capture, and leaves a file that is not a layer.
-pub struct Capture(pub(crate) Copier<Arc<Disk>, File>);
-
-impl Capture {
-    /// Copies what has changed since the last pass, or at first all above the base, while other
-    /// threads go on using the disk. Returns the bytes copied, of which zeroed ranges have none.
-    ///
-    /// What a pass that fails was to copy is left for the next.
-    pub fn copy_changes(&mut self) -> Result<u64> {
-        self.0.copy_changes()
-    }
-
-    /// Copies what has changed since the last pass, and completes the layer.
-    ///
-    /// No change may be in progress, and a flush that is in progress is waited for.
-    pub fn finish(self) -> Result<LayerId> {
-        self.0.finish()
-    }
-}
-
-impl fmt::Debug for Capture {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Capture").field("disk", &self.0.disk).finish_non_exhaustive()
-    }
-}
-
-/// A capture that either owns or borrows its disk and its file.
-pub(crate) struct Copier<D: Deref<Target = Disk>, F> {
-    disk: D,
-    builder: Builder<F>,
+pub struct Capture {
+    disk: Arc<Disk>,
+    builder: Builder,
     backing_name: BackingName,
 }
 
-impl<D: Deref<Target = Disk>, F: Borrow<File>> Copier<D, F> {
-    pub(crate) fn begin(disk: D, dest: F, backing_name: &str) -> Result<Self> {
+impl Capture {
+    pub(crate) fn begin(disk: Arc<Disk>, dest: File, backing_name: &str) -> Result<Self> {
         disk.require_chain("captured")?.check_intact()?;
         let backing_name = BackingName::new(backing_name.into())?;
         let builder = Builder::new(dest, disk.size())?;
@@ -58,10 +31,24 @@ impl<D: Deref<Target = Disk>, F: Borrow<File>> Copier<D, F> {
         Ok(Self { disk, builder, backing_name })
     }
 
-    fn copy_changes(&mut self) -> Result<u64> {
+    /// Copies what has changed since the last pass, or at first all above the base, while other
+    /// threads go on using the disk. Returns the bytes copied, of which zeroed ranges have none.
+    ///
+    /// What a pass that fails was to copy is left for the next.
+    pub fn copy_changes(&mut self) -> Result<u64> {
         let changed = self.disk.tracker.take();
         self.copy(&changed)
             .inspect_err(|_| changed.into_iter().for_each(|range| self.disk.tracker.record(range)))
+    }
+
+    /// Copies what has changed since the last pass, and completes the layer.
+    ///
+    /// No change may be in progress, and a flush that is in progress is waited for.
+    pub fn finish(mut self) -> Result<LayerId> {
+        self.copy_changes()?;
+        let chain = self.disk.require_chain("captured")?;
+        chain.check_intact()?;
+        self.builder.finish(Some((chain.base_id, &self.backing_name)))
     }
 
     fn copy(&mut self, ranges: &[Range<u64>]) -> Result<u64> {
@@ -91,16 +78,15 @@ impl<D: Deref<Target = Disk>, F: Borrow<File>> Copier<D, F> {
         builder.write_tables()?;
         Ok(copied)
     }
+}
 
-    pub(crate) fn finish(mut self) -> Result<LayerId> {
-        self.copy_changes()?;
-        let chain = self.disk.require_chain("captured")?;
-        chain.check_intact()?;
-        self.builder.finish(Some((chain.base_id, &self.backing_name)))
+impl fmt::Debug for Capture {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Capture").field("disk", &self.disk).finish_non_exhaustive()
     }
 }
 
-impl<D: Deref<Target = Disk>, F> Drop for Copier<D, F> {
+impl Drop for Capture {
     fn drop(&mut self) {
         self.disk.tracker.stop();
     }

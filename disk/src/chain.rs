@@ -4,12 +4,12 @@ use std::fs::File;
 
 use crate::error::{Error, Flaw, Result};
 use crate::file::DataFile;
-use crate::header::{BackingName, HEADER_BLOCK_LEN, HeaderBlock};
+use crate::header::{BackingName, HEADER_BLOCK_LEN, HeaderBlock, LayerInfo};
 use crate::layer::{Layer, Stack};
 use crate::layout::{Layout, REFCOUNT_TABLE_OFFSET};
 use crate::map::ClusterMap;
 use crate::private::PrivateLayer;
-use crate::{LayerId, LayerInfo, sys};
+use crate::{LayerId, sys};
 
 /// Where a layered disk keeps its writes.
 ///
@@ -96,7 +96,11 @@ fn open_immutable(
         let detail = format!("its file has {len} bytes, but was written with {expected}");
         return Err(Flaw::damaged(detail).at(position));
     }
-    let map = ClusterMap::stored(Layout::new(info.size).bounds(len), position);
+    let layout = Layout::new(info.size);
+    if len < layout.fixed_len() {
+        return Err(too_short(len, position));
+    }
+    let map = ClusterMap::stored(layout.bounds(len), position);
     Ok((Layer { file: DataFile::new(file), map }, info))
 }
 
@@ -123,11 +127,14 @@ fn reopen_private(
         return Ok(private);
     }
     if len < REFCOUNT_TABLE_OFFSET {
-        let detail = format!("its file has {len} bytes, fewer than its L1 table needs");
-        return Err(Flaw::damaged(detail).at(position));
+        return Err(too_short(len, position));
     }
     private.recover(len, position)?;
     Ok(private)
+}
+
+fn too_short(len: u64, position: usize) -> Error {
+    Flaw::damaged(format_args!("its file has {len} bytes, fewer than its tables need")).at(position)
 }
 
 fn check_link(info: LayerInfo, below: Option<LayerInfo>, position: usize) -> Result<()> {

@@ -9,7 +9,7 @@ use vm_memory::VolatileSlice;
 use vm_memory::bitmap::BitmapSlice;
 
 use crate::buffers::Buffers;
-use crate::capture::{Capture, Copier};
+use crate::capture::Capture;
 use crate::chain::Chain;
 use crate::error::{Error, Result};
 use crate::file::{DataFile, Wait};
@@ -57,11 +57,6 @@ impl Disk {
     /// The size in bytes.
     pub fn size(&self) -> u64 {
         self.size
-    }
-
-    /// Whether every change fails with [`Error::ReadOnly`].
-    pub fn is_read_only(&self) -> bool {
-        self.target().is_err()
     }
 
     /// The id of a layered disk's base.
@@ -128,20 +123,12 @@ impl Disk {
         })
     }
 
-    /// Makes the empty file `dest` an immutable layer over the base that holds all above the base.
+    /// Starts to make the empty file `dest` an immutable layer that holds all above the base.
     ///
-    /// No change may be in progress, but none needs to be flushed, and the disk goes on as it was.
-    /// `backing_name` is the base's path as in [`Top::New`]. The caller syncs `dest` before giving
-    /// it a name that others use.
-    pub fn capture(&self, dest: &File, backing_name: &str) -> Result<LayerId> {
-        Copier::begin(self, dest, backing_name)?.finish()
-    }
-
-    /// Starts a [`capture`](Self::capture) that copies in passes while the disk is in use.
-    ///
-    /// Changes may be in progress. A disk has only one capture at a time, of either kind.
+    /// The disk goes on as it was, and has one capture at a time. `backing_name` is the base's path
+    /// as in [`Top::New`]. The caller syncs `dest` before giving it a name that others use.
     pub fn begin_capture(self: &Arc<Self>, dest: File, backing_name: &str) -> Result<Capture> {
-        Copier::begin(Arc::clone(self), dest, backing_name).map(Capture)
+        Capture::begin(Arc::clone(self), dest, backing_name)
     }
 
     /// Makes the empty file `dest` a sparse raw image of a layered disk with no change in progress.
@@ -229,7 +216,7 @@ impl fmt::Debug for Disk {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Disk")
             .field("size", &self.size)
-            .field("read_only", &self.is_read_only())
+            .field("read_only", &self.target().is_err())
             .field("base_id", &self.base_id())
             .finish_non_exhaustive()
     }

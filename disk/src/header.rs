@@ -45,22 +45,21 @@ mod field {
 
 /// What a layer's header says about it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct LayerInfo {
+pub(crate) struct LayerInfo {
     /// The layer's own id.
-    pub id: LayerId,
+    pub(crate) id: LayerId,
     /// The layer directly below it. A base has none.
-    pub parent: Option<LayerId>,
+    pub(crate) parent: Option<LayerId>,
     /// The size of the disk in bytes.
-    pub size: u64,
+    pub(crate) size: u64,
     /// The length of an immutable layer's file. A private layer has none.
-    pub immutable_len: Option<u64>,
+    pub(crate) immutable_len: Option<u64>,
 }
 
 /// Tells with one read whether `file` is a layer. A file that is not qcow2 gives `None`.
 ///
 /// A qcow2 image that calve cannot use is an error.
-pub fn inspect(file: &File) -> Result<Option<LayerInfo>> {
+pub(crate) fn inspect(file: &File) -> Result<Option<LayerInfo>> {
     let block = HeaderBlock::read(file)?;
     let info = block.is_qcow2().then(|| block.decode()).transpose();
     info.map_err(|Flaw(reason)| Error::Invalid(format!("the file {reason}")))
@@ -170,16 +169,20 @@ impl HeaderBlock {
 
     /// Searches for the extension, because `qemu-img rebase -u` moves it.
     fn find_identity(&self) -> Option<&[u8]> {
-        if self.u32(field::VERSION) != QCOW_VERSION {
+        let header_len = self.u32(field::HEADER_LEN) as usize;
+        if self.u32(field::VERSION) != QCOW_VERSION
+            || header_len < FIXED_HEADER_LEN
+            || !header_len.is_multiple_of(8)
+        {
             return None;
         }
-        let mut rest = self.0.get(self.u32(field::HEADER_LEN) as usize..)?;
+        let mut rest = self.0.get(header_len..)?;
         loop {
             let (head, body) = rest.split_at_checked(8)?;
             let len = u32::from_be_bytes(array(head, 4)) as usize;
             match u32::from_be_bytes(array(head, 0)) {
                 0 => return None,
-                IDENTITY_EXTENSION => return body.get(..IDENTITY_LEN),
+                IDENTITY_EXTENSION => return body.get(..len)?.get(..IDENTITY_LEN),
                 _ => rest = body.get(len.checked_next_multiple_of(8)?..)?,
             }
         }

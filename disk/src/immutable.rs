@@ -1,17 +1,16 @@
 //! Writing immutable layers, and making a base from a raw image.
 
-use std::borrow::Borrow;
 use std::fs::File;
 use std::ops::Range;
 
 use crate::error::{Error, Result};
-use crate::header::{BackingName, HeaderBlock};
+use crate::header::{BackingName, HeaderBlock, LayerInfo, inspect};
 use crate::layout::{
     CLUSTER, Layout, MAX_LAYERED_SIZE, SECTOR, SUBCLUSTER, round_down, subcluster_mask,
 };
 use crate::map::ClusterMap;
 use crate::space::Space;
-use crate::{LayerId, LayerInfo, inspect, sys};
+use crate::{LayerId, sys};
 
 /// Makes the empty file `dest` an immutable base that reads like the raw image `raw`.
 ///
@@ -29,7 +28,8 @@ pub fn import(raw: &File, dest: &File) -> Result<LayerId> {
             "the file is not a raw image but already a calve layer ({id}); use it as it is"
         )));
     }
-    let mut builder = Builder::new(dest, len.next_multiple_of(SECTOR))?;
+    let file = dest.try_clone().map_err(|cause| Error::io("open", cause))?;
+    let mut builder = Builder::new(file, len.next_multiple_of(SECTOR))?;
     let mut buffer = vec![0; CLUSTER as usize];
     let mut next = 0;
     while let Some(found) = sys::next_data(raw, next).filter(|&found| found < len) {
@@ -60,33 +60,33 @@ fn write_sparsely(dest: &File, bytes: &[u8], offset: u64) -> Result<()> {
 }
 
 /// A layer that nobody reads until it is finished, so the order of its writes does not matter.
-pub(crate) struct Builder<F> {
-    file: F,
+pub(crate) struct Builder {
+    file: File,
     size: u64,
     map: ClusterMap,
     space: Space,
 }
 
-impl<F: Borrow<File>> Builder<F> {
-    pub(crate) fn new(file: F, size: u64) -> Result<Self> {
-        sys::require_empty(file.borrow())?;
+impl Builder {
+    pub(crate) fn new(file: File, size: u64) -> Result<Self> {
+        sys::require_empty(&file)?;
         Ok(Self { file, size, map: ClusterMap::empty(), space: Space::new(Layout::new(size)) })
     }
 
     pub(crate) fn file(&self) -> &File {
-        self.file.borrow()
+        &self.file
     }
 
     /// Returns the offset in the file to which the caller must write the bytes of `piece`.
     pub(crate) fn add_data(&mut self, piece: &Range<u64>) -> Result<u64> {
-        let entry = self.map.place(self.file.borrow(), &mut self.space, piece.start)?;
+        let entry = self.map.place(&self.file, &mut self.space, piece.start)?;
         self.map.mark_data(piece);
         Ok(entry.host + piece.start % CLUSTER)
     }
 
     /// Makes `piece` read as zeros, and frees the storage of any data added there before.
     pub(crate) fn add_zeros(&mut self, piece: &Range<u64>) -> Result<()> {
-        self.map.prepare(self.file.borrow(), &mut self.space, piece.start)?;
+        self.map.prepare(&self.file, &mut self.space, piece.start)?;
         let before = self.map.mark_zero(piece);
         if before.data & subcluster_mask(piece) != 0 {
             let host = before.host + piece.start % CLUSTER;
@@ -97,13 +97,13 @@ impl<F: Borrow<File>> Builder<F> {
 
     /// Writes the refcounts and tables that changed since it last succeeded.
     pub(crate) fn write_tables(&mut self) -> Result<()> {
-        self.space.write(self.file.borrow())?;
+        self.space.write(&self.file)?;
         let changes = self.map.take_changes();
         changes.write(self.file()).inspect_err(|_| self.map.return_changes(&changes))
     }
 
     pub(crate) fn finish(&mut self, parent: Option<(LayerId, &BackingName)>) -> Result<LayerId> {
-        self.space.write_all(self.file.borrow())?;
+        self.space.write_all(&self.file)?;
         self.write_tables()?;
         let (parent, backing_name) = parent.unzip();
         let immutable_len = Some(self.space.file_len());

@@ -19,7 +19,7 @@ pub(crate) const L2_ENTRY_LEN: usize = 16;
 /// How much of the disk one L2 table maps: 1 GiB.
 pub(crate) const TABLE_SPAN: u64 = CLUSTER / L2_ENTRY_LEN as u64 * CLUSTER;
 /// The largest layered disk, 16 TiB: as much as an L1 table of one cluster maps.
-pub const MAX_LAYERED_SIZE: u64 = CLUSTER / L1_ENTRY_LEN as u64 * TABLE_SPAN;
+pub(crate) const MAX_LAYERED_SIZE: u64 = CLUSTER / L1_ENTRY_LEN as u64 * TABLE_SPAN;
 
 pub(crate) const L1_OFFSET: u64 = CLUSTER;
 pub(crate) const REFCOUNT_TABLE_OFFSET: u64 = 2 * CLUSTER;

@@ -1,7 +1,7 @@
 //! Storage for a virtual block device: a raw image, or a chain of qcow2 layers.
 //!
 //! A chain starts with an immutable base made by [`import`]. Each running machine writes to a
-//! private layer of its own, and [`Disk::capture`] turns all that lies above the base into a new
+//! private layer of its own, and a [`Capture`] turns all that lies above the base into a new
 //! immutable layer. `docs/disk-format.md` describes the files and what survives a crash.
 //!
 //! The crate works on open files and never opens a path, so it runs unchanged in a jail.
@@ -29,10 +29,8 @@ pub use capture::Capture;
 pub use chain::Top;
 pub use disk::Disk;
 pub use error::Error;
-pub use header::{LayerInfo, inspect};
 pub use id::LayerId;
 pub use immutable::import;
-pub use layout::MAX_LAYERED_SIZE;
 
 /// A lock is poisoned only by a panic, after which the tables cannot be trusted with a file.
 const POISONED: &str = "another thread panicked while it used the disk";

@@ -16,14 +16,14 @@ use vm_memory::bitmap::BitmapSlice;
 use crate::buffers::Buffers;
 use crate::error::Result;
 use crate::file::{DataFile, Wait};
-use crate::header::{BackingName, HeaderBlock};
+use crate::header::{BackingName, HeaderBlock, LayerInfo};
 use crate::layer::{Layer, Source, Stack};
 use crate::layout::{
     CLUSTER, Content, Layout, SUBCLUSTER, cluster_pieces, round_down, subcluster_mask,
 };
 use crate::map::ClusterMap;
 use crate::space::Space;
-use crate::{LayerId, LayerInfo, POISONED, sys};
+use crate::{LayerId, POISONED, sys};
 
 /// How many pages of tables (4 MiB in all) may wait for a flush before a write stores them.
 const MAX_UNWRITTEN: usize = 1024;

@@ -16,7 +16,7 @@ use crate::{Capture, Disk, Top};
 
 fn setup(rng: &mut Rng) -> (Folder, Model, Arc<Disk>) {
     let (folder, model) = Folder::with_base(rng);
-    let disk = Arc::new(folder.new_disk(&["base"], "top"));
+    let disk = folder.new_disk(&["base"], "top");
     (folder, model, disk)
 }
 
@@ -45,7 +45,7 @@ fn changes_that_race_with_passes_are_captured() {
         let (folder, mut model, disk) = setup(rng);
         model.exercise(rng, &disk, 5);
         disk.capture(&folder.create("earlier"), "base").unwrap();
-        let disk = Arc::new(folder.new_disk(&["base", "earlier"], "next"));
+        let disk = folder.new_disk(&["base", "earlier"], "next");
 
         let change = |mut part: Model, mut rng: Rng| {
             for step in 0..30 {
@@ -149,7 +149,6 @@ fn a_disk_has_one_capture_at_a_time() {
     let mut first = begin(&folder, &disk);
     first.copy_changes().unwrap();
     disk.begin_capture(folder.create("second"), "base").unwrap_err();
-    disk.capture(&folder.create("second"), "base").unwrap_err();
     drop(first);
     folder.open(&["base", "captured"], Top::None).unwrap_err();
 

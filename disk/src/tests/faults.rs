@@ -14,7 +14,7 @@ use crate::{Disk, Error};
 fn no_flush_succeeds_after_a_failed_sync() {
     let (folder, model) = Folder::with_base(&mut Rng::with_seed(1));
     let layered = folder.new_disk(&["base"], "top");
-    for disk in [&Disk::raw(folder.writable("raw"), false).unwrap(), &layered] {
+    for disk in [&Disk::raw(folder.writable("raw"), false).unwrap(), &*layered] {
         write(disk, model.origin, b"lost").unwrap();
         let first = hook::failing(&[Call::Sync], Errno::IO, || disk.flush());
         for result in [first, disk.flush(), disk.flush()] {

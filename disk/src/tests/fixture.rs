@@ -4,6 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::Arc;
 
 use fastrand::Rng;
 use tempfile::TempDir;
@@ -66,17 +67,17 @@ impl Folder {
         import(&self.read_only("raw"), &self.create(name)).unwrap()
     }
 
-    pub(super) fn open(&self, lower: &[&str], top: Top) -> Result<Disk> {
-        Disk::layered(lower.iter().map(|name| self.read_only(name)).collect(), top)
+    pub(super) fn open(&self, lower: &[&str], top: Top) -> Result<Arc<Disk>> {
+        Disk::layered(lower.iter().map(|name| self.read_only(name)).collect(), top).map(Arc::new)
     }
 
-    pub(super) fn new_disk(&self, lower: &[&str], top: &str) -> Disk {
+    pub(super) fn new_disk(&self, lower: &[&str], top: &str) -> Arc<Disk> {
         self.create(top);
         let backing_name = lower[lower.len() - 1].into();
         self.open(lower, Top::New { file: self.writable(top), backing_name }).unwrap()
     }
 
-    pub(super) fn reopen(&self, lower: &[&str], top: &str) -> Result<Disk> {
+    pub(super) fn reopen(&self, lower: &[&str], top: &str) -> Result<Arc<Disk>> {
         let backing_name = lower[lower.len() - 1].into();
         self.open(lower, Top::Existing { file: self.writable(top), backing_name })
     }
@@ -99,6 +100,13 @@ impl Folder {
         self.qemu_img(&format!("check -f qcow2 {name}"), &[0]);
         self.save(model, "expected");
         self.qemu_img(&format!("compare -f qcow2 -F raw {name} expected"), &[0]);
+    }
+}
+
+impl Disk {
+    /// A capture in one pass.
+    pub(super) fn capture(self: &Arc<Self>, dest: &File, backing_name: &str) -> Result<LayerId> {
+        self.begin_capture(dest.try_clone().unwrap(), backing_name)?.finish()
     }
 }
 

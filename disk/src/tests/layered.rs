@@ -8,9 +8,10 @@ use vm_memory::VolatileSlice;
 
 use super::fixture::{Folder, Model, noise, read, write};
 use super::hook;
-use crate::layout::{CLUSTER, SUBCLUSTER, TABLE_SPAN};
+use crate::header::inspect;
+use crate::layout::{CLUSTER, MAX_LAYERED_SIZE, SUBCLUSTER, TABLE_SPAN};
 use crate::sys::Call;
-use crate::{Error, LayerId, MAX_LAYERED_SIZE, Top, import, inspect};
+use crate::{Error, LayerId, Top, import};
 
 #[test]
 fn generations_match_the_model_and_qemu() {

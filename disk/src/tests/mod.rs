@@ -5,6 +5,7 @@ mod concurrency;
 mod crash;
 mod faults;
 mod fixture;
+mod fuzz;
 pub(crate) mod hook;
 mod layered;
 mod raw;

@@ -44,7 +44,9 @@ fn a_read_marks_guest_memory_dirty() {
 #[test]
 fn requests_past_the_end_and_writes_to_read_only_disks_fail() {
     let (folder, _) = Folder::with_base(&mut Rng::with_seed(3));
-    for disk in [Disk::raw(folder.writable("raw"), true), folder.open(&["base"], Top::None)] {
+    for disk in
+        [Disk::raw(folder.writable("raw"), true).map(Into::into), folder.open(&["base"], Top::None)]
+    {
         let disk = disk.unwrap();
         let changes = |offset| {
             [

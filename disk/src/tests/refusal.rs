@@ -2,13 +2,15 @@
 
 use std::fmt::Debug;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use fastrand::Rng;
 
 use super::fixture::{Folder, Model, write};
 use crate::error::Result;
+use crate::header::inspect;
 use crate::layout::{CLUSTER, L1_OFFSET, SECTOR};
-use crate::{Disk, Top, import, inspect};
+use crate::{Disk, Top, import};
 
 #[track_caller]
 fn assert_refused(result: Result<impl Debug>, phrases: &[&str]) {
@@ -69,7 +71,7 @@ fn unusable_arguments_are_explained() {
     assert_refused(import(&folder.read_only("dest"), &dest), &["0 bytes"]);
     assert_refused(import(&folder.read_only("base"), &dest), &["already a calve layer"]);
     assert_refused(Disk::raw(folder.read_only("."), true), &["regular file", "Directory"]);
-    let raw = Disk::raw(folder.read_only("raw"), true).unwrap();
+    let raw = Arc::new(Disk::raw(folder.read_only("raw"), true).unwrap());
     assert_refused(raw.capture(&dest, "base"), &["import"]);
     assert_refused(folder.new_disk(&["base"], "top").capture(&dest, &"x".repeat(1024)), &["1023"]);
 }
@@ -85,6 +87,9 @@ fn truncated_layers_are_refused() {
         }
         if name == "base" {
             assert_refused(folder.open(&[name], Top::None), &["5000", &len.to_string()]);
+            // Nor does it help if the header has the same length.
+            folder.writable(name).write_all_at(&5000_u64.to_be_bytes(), 148).unwrap();
+            assert_refused(folder.open(&[name], Top::None), &["5000", "its tables"]);
         }
     }
 }
@@ -116,6 +121,8 @@ fn unimplemented_features_are_refused_by_name() {
         (78, 1, "unknown incompatible feature"),
         (95, 1, "bitmaps"),
         (99, 4, "refcounts"),
+        (103, 100, "did not write"),
+        (111, 43, "did not write"),
         (115, 2, "layer format 2"),
         (first_entry, 0x40, "compressed clusters"),
     ] {
@@ -134,46 +141,5 @@ fn a_private_layer_may_not_point_at_its_own_tables() {
     for target in [L1_OFFSET, table] {
         folder.writable("top").write_all_at(&(1 << 63 | target).to_be_bytes(), table).unwrap();
         assert_refused(folder.reopen(&["base"], "top"), &["layer 1", &target.to_string()]);
-    }
-}
-
-#[test]
-fn random_damage_never_panics_or_reaches_a_lower_layer() {
-    let rng = &mut Rng::with_seed(7);
-    let (folder, model) = full_chain(rng);
-    let names = ["base", "captured", "top"];
-    let sound = names.map(|name| folder.bytes(name));
-    // Words in use: those of the header, and the pointers and bitmaps of the tables.
-    let targets = sound.each_ref().map(|bytes| {
-        let pointers =
-            bytes.chunks(8).zip((0..).step_by(8)).filter(|(word, _)| word[..4] == [0x80, 0, 0, 0]);
-        let tables = pointers.flat_map(|(_, at)| [at, at + 8]);
-        (0..184).step_by(8).chain(tables).collect::<Vec<usize>>()
-    });
-    for _ in 0..200 {
-        let mut files = sound.clone();
-        let victim = rng.usize(..3);
-        for _ in 0..rng.u32(1..3) {
-            let at = *rng.choice(&targets[victim]).unwrap();
-            let word = files[victim][at..].first_chunk_mut().unwrap();
-            *word = u64::to_be_bytes(match rng.u32(..4) {
-                0 => rng.u64(..),
-                1 => u64::MAX >> rng.u32(..64),
-                2 => (1 << 63) | (rng.u64(..20) * CLUSTER),
-                _ => u64::from_be_bytes(*word) ^ 1 << rng.u32(..64),
-            });
-        }
-        names.iter().zip(&files).for_each(|(name, bytes)| folder.put(name, bytes));
-
-        // Writable descriptors, so that a stray write would show.
-        let lower = vec![folder.writable("base"), folder.writable("captured")];
-        let top = Top::Existing { file: folder.writable("top"), backing_name: "captured".into() };
-        if let Ok(disk) = Disk::layered(lower, top) {
-            let _ = model.read_from(&disk);
-            let _ = model.clone().change(rng, &disk, SECTOR);
-            let _ = disk.capture(&folder.create("next"), "base");
-        }
-        assert!(folder.bytes("base") == files[0] && folder.bytes("captured") == files[1]);
-        assert!(folder.len("top") <= 20 * CLUSTER);
     }
 }
