@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::fmt;
-use std::fs::File;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
 use std::time::SystemTime;
@@ -11,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{During, Error, Result};
 use crate::folder::{self, FolderReader, FolderWriter};
-use crate::memory::{self, HugePages, Image, MAX_RUNS, Pages};
+use crate::memory::{self, HugePages, Image, MAX_PAGES, MAX_RUNS, Pages, ordered_runs};
 use crate::{Section, StateReader, StateWriter, sparse};
 
 /// The most diffs over one flat snapshot.
@@ -58,11 +57,12 @@ impl About {
 
 /// The one section of a diff folder's `diff` file.
 #[derive(Debug, Serialize, Deserialize)]
-struct Diff {
-    parent: SnapshotId,
+pub(crate) struct Diff {
+    pub(crate) parent: SnapshotId,
     /// From the diff's own folder.
-    parent_path: Vec<u8>,
-    runs: Vec<Pages>,
+    pub(crate) parent_path: Vec<u8>,
+    #[serde(deserialize_with = "ordered_runs::<_, MAX_RUNS>")]
+    pub(crate) runs: Vec<Pages>,
 }
 
 impl Section for Diff {
@@ -211,26 +211,25 @@ fn is_among(links: &[Link], new: &FolderWriter) -> bool {
 
 fn open_link(path: &Path) -> Result<(Link, Option<Diff>)> {
     let folder = FolderReader::open(path)?;
-    let in_file = |name: &str, error| match error {
-        Error::Invalid(problem) => Error::Invalid(format!("{:?}: {problem}", path.join(name))),
-        other => other,
-    };
-    let read =
-        |name, file: &File| StateReader::read_from(file).map_err(|error| in_file(name, error));
-    let about: About = read(folder::STATE, &folder.file(folder::STATE)?)?.take()?;
-    let diff: Option<Diff> = folder
-        .has(folder::DIFF)
-        .then(|| read(folder::DIFF, &folder.file(folder::DIFF)?)?.take())
-        .transpose()?;
-    let runs = diff.as_ref().map_or(&[][..], |diff| &diff.runs);
-    let bounds = runs
-        .iter()
-        .flat_map(|run| [run.start, run.end])
-        .chain([about.pages.saturating_add(1), 1 << 40]);
-    if runs.len() > MAX_RUNS || !bounds.is_sorted_by(|low, high| low < high) {
+    let about: About = read_section(&folder, folder::STATE)?;
+    let diff: Option<Diff> =
+        folder.has(folder::DIFF).then(|| read_section(&folder, folder::DIFF)).transpose()?;
+    let end = diff.as_ref().and_then(|diff| diff.runs.last()).map_or(0, |run| run.end);
+    if !(end..MAX_PAGES).contains(&about.pages) {
         return Err(Error::Invalid(format!("{path:?} has a malformed list of pages")));
     }
     Ok((Link { folder, about, runs: None }, diff))
+}
+
+fn read_section<T: Section>(folder: &FolderReader, name: &str) -> Result<T> {
+    StateReader::read_from(&folder.file(name)?).and_then(|mut state| state.take()).map_err(
+        |error| match error {
+            Error::Invalid(problem) => {
+                Error::Invalid(format!("{:?}: {problem}", folder.path().join(name)))
+            }
+            other => other,
+        },
+    )
 }
 
 /// The path from one folder to another. Both are absolute, with no links in them.
@@ -242,4 +241,41 @@ fn relative(from: &Path, to: &Path) -> PathBuf {
         .map(|_| Component::ParentDir)
         .chain(to.components().skip(shared))
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A snapshot with no RAM.
+    fn publish(path: &Path, parent: Option<&Path>) -> Result<()> {
+        let parent = parent.map(Chain::open).transpose()?;
+        let (mut folder, mut sections) = (FolderWriter::create(path)?, StateWriter::default());
+        sections.add(&About::new(0, HugePages::None)?);
+        sections.write_to(&folder.add_state_and_memory(parent.as_ref(), 0)?.0)?;
+        parent.map(|parent| parent.adopt(&mut folder, Vec::new())).transpose()?;
+        folder.publish()
+    }
+
+    #[test]
+    fn a_chain_ends_at_its_limit() {
+        let folder = tempfile::tempdir_in("/dev/shm").unwrap();
+        let path = |number: usize| folder.path().join(number.to_string());
+        publish(&path(0), None).unwrap();
+        let mut outcomes = (0..).map(|number| publish(&path(number + 1), Some(&path(number))));
+        outcomes.by_ref().take(32).for_each(Result::unwrap);
+        assert!(outcomes.next().unwrap().unwrap_err().to_string().contains("flatten it first"));
+    }
+
+    #[test]
+    fn a_flatten_that_a_new_snapshot_overtakes_leaves_that_one() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("snapshot");
+        publish(&path, None).unwrap();
+        let old = Chain::open(&path).unwrap();
+        publish(&path, None).unwrap();
+        let error = old.flatten(&path).unwrap_err();
+        assert!(error.to_string().contains("replaced"), "{error}");
+        assert_ne!(Chain::open(&path).unwrap().about().id, old.about().id);
+    }
 }

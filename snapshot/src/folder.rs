@@ -1,6 +1,5 @@
 //! A snapshot as one folder, which is private to its owner and appears in one rename.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::AsRawFd;
@@ -10,10 +9,10 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 
 use crate::chain::Chain;
-use crate::error::{During, Error, Result};
+use crate::error::{During, Result};
 use crate::partial::{PARTIAL_PREFIX, Partial};
 use crate::state::MAGIC;
-use crate::{StateReader, sparse};
+use crate::{StateReader, checksums, sparse};
 
 /// The name of the state file in a snapshot folder.
 pub const STATE: &str = "state";
@@ -43,7 +42,9 @@ pub fn disk_layer(id: &str) -> String {
 /// Whether a snapshot folder may have a file of this name.
 pub fn is_part_of_snapshot(name: &str) -> bool {
     [STATE, MEMORY, MEMORY_DIFF, DIFF, CHECKSUMS, MANIFEST].contains(&name)
-        || name.starts_with("disk-") && name.ends_with(".qcow2")
+        || name.starts_with("disk-")
+            && name.ends_with(".qcow2")
+            && !name.contains(|character: char| character == '/' || character.is_control())
 }
 
 /// A snapshot folder that is being written. Dropping it removes it.
@@ -100,23 +101,13 @@ impl FolderWriter {
         sparse::copy(file, &self.add(name)?).during(|| self.writing())
     }
 
-    /// Makes the folder durable and gives it its name.
+    /// Makes the folder durable and gives it its name. If that fails, an older one stays.
     pub fn publish(mut self) -> Result<()> {
-        let listed = self.files.iter().filter(|(name, _)| name != STATE);
-        let lines =
-            listed.map(|(name, file)| Ok(format!("{:08x} {name}\n", sparse::checksum(file)?)));
-        let lines = lines.collect::<io::Result<String>>().during(|| self.writing())?;
-        self.add(CHECKSUMS)?.write_all_at(lines.as_bytes(), 0).during(|| self.writing())?;
+        let list = checksums::list(&self.files).during(|| self.writing())?;
+        self.add(CHECKSUMS)?.write_all_at(list.as_bytes(), 0).during(|| self.writing())?;
         self.files.iter().try_for_each(|(_, file)| file.sync_all()).during(|| self.writing())?;
-        self.partial.sync()?;
-        let target = &self.partial.target;
-        check_replaceable(target).during(|| self.writing())?;
-        if target.join(STATE).exists() {
-            self.partial.exchange().during(|| format!("replace {target:?} in one step"))?;
-        } else {
-            self.partial.rename()?;
-        }
-        self.partial.sync_parent()
+        check_replaceable(self.target()).during(|| self.writing())?;
+        self.partial.publish()
     }
 
     /// Where it will be, with no links in the path.
@@ -151,20 +142,16 @@ fn check_replaceable(path: &Path) -> io::Result<()> {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
         entries => entries?,
     };
-    let listed = fs::read_to_string(path.join(CHECKSUMS)).unwrap_or_default();
+    let listed = FolderReader::open(path).and_then(|folder| checksums::read(&folder));
+    let (listed, has_state) = (listed.unwrap_or_default(), is_state_file(&path.join(STATE)));
     let is_its_own = |name: &str| {
         [STATE, CHECKSUMS].contains(&name)
             || name.starts_with(PARTIAL_PREFIX)
-            || listed
-                .lines()
-                .any(|line| line.split_once(' ').is_some_and(|(_, listed)| listed == name))
+            || listed.contains_key(name)
     };
     for entry in entries {
         let (name, kind) = entry.and_then(|entry| Ok((entry.file_name(), entry.file_type()?)))?;
-        if !(kind.is_file()
-            && name.to_str().is_some_and(is_its_own)
-            && is_state_file(&path.join(STATE)))
-        {
+        if !(has_state && kind.is_file() && name.to_str().is_some_and(is_its_own)) {
             let cause = format!("it holds {name:?}, which is no part of a calve snapshot");
             return Err(io::Error::new(ErrorKind::DirectoryNotEmpty, cause));
         }
@@ -211,6 +198,12 @@ impl FolderReader {
         let entries = rustix::fs::Dir::read_from(&self.folder)
             .and_then(Iterator::collect::<rustix::io::Result<Vec<_>>>);
         let entries = entries.during(|| format!("read {:?}", self.path))?;
+        // A folder is emptied once it has been replaced, and the list would then be short.
+        let identity = |found: fs::Metadata| (found.dev(), found.ino());
+        if self.folder.metadata().map(identity).ok() != self.path.metadata().map(identity).ok() {
+            let cause = io::Error::other("it was replaced or removed meanwhile");
+            return Err(cause).during(|| format!("read {:?}", self.path));
+        }
         let names = entries
             .iter()
             .filter_map(|entry| entry.file_name().to_str().ok())
@@ -223,40 +216,7 @@ impl FolderReader {
     /// Reads every byte of every file, and fails at the first that is not as it was written.
     pub fn verify(&self) -> Result<()> {
         StateReader::read_from(&self.file(STATE)?)?;
-        let list = io::read_to_string(self.file(CHECKSUMS)?.take(1 << 20))
-            .during(|| format!("read {:?}", self.path.join(CHECKSUMS)))?;
-        let listed: BTreeMap<_, _> = list
-            .lines()
-            .filter_map(|line| line.split_once(' '))
-            .map(|(sum, name)| (name, sum))
-            .collect();
-        let present = self.names()?;
-        let present =
-            present.iter().map(String::as_str).filter(|name| ![STATE, CHECKSUMS].contains(name));
-        let names: BTreeSet<_> = present
-            .chain(
-                listed
-                    .keys()
-                    .copied()
-                    .filter(|name| is_part_of_snapshot(name) && !name.contains('/')),
-            )
-            .collect();
-        names.into_iter().try_for_each(|name| {
-            let path = self.path.join(name);
-            let found = format!(
-                "{:08x}",
-                sparse::checksum(&self.file(name)?).during(|| format!("read {path:?}"))?
-            );
-            match listed.get(name) {
-                Some(&expected) if expected == found => Ok(()),
-                Some(expected) => Err(Error::Invalid(format!(
-                    "{path:?} is damaged: its checksum is {found}, and was {expected}"
-                ))),
-                None => Err(Error::Invalid(format!(
-                    "{path:?} is not in the snapshot's list of checksums"
-                ))),
-            }
-        })
+        checksums::verify(self)
     }
 
     /// Opens the memory file of a snapshot in the cache of stores, whole or not. The snapshot stays
@@ -306,6 +266,21 @@ mod tests {
             folder.file(MEMORY)
         });
         assert_eq!(io::read_to_string(memory.unwrap()).unwrap(), "new");
+    }
+
+    #[test]
+    fn a_list_of_checksums_that_is_endless_or_too_long_is_refused_at_once() {
+        let folder = tempfile::tempdir().unwrap();
+        let list = folder.path().join(CHECKSUMS);
+        publish(folder.path(), b"").unwrap();
+        File::create(&list).unwrap().set_len(1 << 40).unwrap();
+        let error = FolderReader::open(folder.path()).unwrap().verify().unwrap_err();
+        assert!(error.to_string().contains("more than 65536 bytes"), "{error}");
+        publish(folder.path(), b"").unwrap_err();
+
+        fs::remove_file(&list).unwrap();
+        rustix::fs::mkfifoat(CWD, &list, Mode::RWXU).unwrap();
+        publish(folder.path(), b"").unwrap_err();
     }
 
     #[test]

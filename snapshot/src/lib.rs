@@ -4,8 +4,11 @@
 //! interface; the files that it writes are stable, and `docs/snapshot-format.md` describes them.
 
 pub mod chain;
+mod checksums;
 mod error;
 pub mod folder;
+#[cfg(test)]
+mod fuzz;
 mod loose;
 pub mod memory;
 pub mod page_server;
@@ -16,6 +19,5 @@ mod state;
 
 pub use error::{Error, Result};
 pub use loose::LooseFiles;
-
 pub use single::NewFile;
 pub use state::{FORMAT_VERSION, Section, StateReader, StateWriter};

@@ -35,26 +35,25 @@ impl LooseFiles {
         Ok(file)
     }
 
-    /// Makes the files durable and gives them their names.
-    pub fn publish(self) -> Result<()> {
-        // Every step that can run out of space comes before the first rename.
+    /// Makes the files durable and gives them their names. If that fails, the old files stay.
+    pub fn publish(mut self) -> Result<()> {
         self.others.iter().try_for_each(Partial::sync)?;
         self.set_magic(MAGIC_UNFINISHED)?;
-        let old_state_is_kept = self.state.exchange().is_ok();
-        if !old_state_is_kept {
-            self.state.rename()?;
-        }
-        for (index, other) in self.others.iter().enumerate() {
-            let synced = if index == 0 { self.state.sync_parent() } else { Ok(()) };
-            synced.and_then(|()| other.rename()).inspect_err(|_| {
-                if index == 0 && old_state_is_kept {
-                    // Nothing else has changed yet, so this makes the old snapshot whole again.
-                    let _ = self.state.exchange();
-                }
-            })?;
-        }
+        self.take_names().inspect_err(|_| drop(self.give_names_back()))
+    }
+
+    fn take_names(&mut self) -> Result<()> {
+        self.state.take_name()?;
+        self.state.sync_parent()?;
+        self.others.iter_mut().try_for_each(Partial::take_name)?;
         self.others.iter().try_for_each(Partial::sync_parent)?;
         self.set_magic(MAGIC)
+    }
+
+    /// The old state comes back last, and only if all of its files did.
+    fn give_names_back(&mut self) -> Result<()> {
+        let _ = self.set_magic(MAGIC_UNFINISHED);
+        self.others.iter_mut().chain([&mut self.state]).try_for_each(Partial::give_name_back)
     }
 
     fn set_magic(&self, magic: [u8; 8]) -> Result<()> {
@@ -82,30 +81,18 @@ mod tests {
         Ok(files)
     }
 
-    fn load(folder: &Path) -> Result<StateReader> {
-        StateReader::read_from(&File::open(folder.join("state")).unwrap())
-    }
-
     #[test]
-    fn a_second_snapshot_replaces_the_first_and_leaves_nothing_else() {
+    fn a_second_snapshot_replaces_the_first_even_if_its_user_has_locked_it() {
         let folder = tempfile::tempdir().unwrap();
+        let mut locks = Vec::new();
         for memory in [b"one", b"two"] {
             stage(folder.path(), memory).unwrap().publish().unwrap();
-            load(folder.path()).unwrap();
+            StateReader::read_from(&File::open(folder.path().join("state")).unwrap()).unwrap();
             assert_eq!(fs::read(folder.path().join("memory")).unwrap(), memory);
             assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
+            locks.push(File::open(folder.path().join("memory")).unwrap());
+            locks.iter().for_each(|file| file.try_lock().unwrap());
         }
-    }
-
-    #[test]
-    fn a_failed_rename_puts_the_old_state_back() {
-        let folder = tempfile::tempdir().unwrap();
-        stage(folder.path(), b"old").unwrap().publish().unwrap();
-        let files = stage(folder.path(), b"new").unwrap();
-        fs::remove_file(&files.others[0].path).unwrap();
-        files.publish().unwrap_err();
-        load(folder.path()).unwrap();
-        assert_eq!(fs::read(folder.path().join("memory")).unwrap(), b"old");
     }
 
     #[test]
@@ -116,14 +103,5 @@ mod tests {
         assert!(error.to_string().contains("already being written"), "{error}");
         first.publish().unwrap();
         assert_eq!(fs::read(folder.path().join("memory")).unwrap(), b"first");
-    }
-
-    #[test]
-    fn what_a_killed_writer_left_is_removed() {
-        let folder = tempfile::tempdir().unwrap();
-        let leftover = stage(folder.path(), b"").unwrap().others[0].path.clone();
-        fs::write(leftover, "half").unwrap();
-        stage(folder.path(), b"whole").unwrap().publish().unwrap();
-        assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
     }
 }

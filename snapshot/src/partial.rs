@@ -1,12 +1,13 @@
 //! A file or folder that is written beside its final name and then renamed to it.
 
-use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{CWD, RenameFlags};
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+use rustix::io::Errno;
 
 use crate::error::{During, Result};
 
@@ -19,6 +20,21 @@ pub(crate) struct Partial {
     pub(crate) handle: File,
     pub(crate) path: PathBuf,
     pub(crate) target: PathBuf,
+    stage: Stage,
+}
+
+#[derive(Debug)]
+enum Stage {
+    Unnamed,
+    /// It has a name that nothing had before.
+    Created,
+    /// What it replaced waits under the partial name, locked if it could be.
+    Exchanged {
+        old: Metadata,
+        _lock: Option<File>,
+    },
+    /// The file system cannot exchange names, so what it replaced is gone.
+    Overwritten,
 }
 
 impl Partial {
@@ -64,7 +80,7 @@ impl Partial {
             }
             let handle = create(&path)?;
             lock(&handle, &path)?;
-            io::Result::Ok(Self { handle, path, target })
+            io::Result::Ok(Self { handle, path, target, stage: Stage::Unnamed })
         };
         attempt().during(|| format!("write {target:?}"))
     }
@@ -73,14 +89,51 @@ impl Partial {
         self.handle.sync_all().during(|| format!("write {:?}", self.target))
     }
 
-    /// Takes the target's name for good.
-    pub(crate) fn rename(&self) -> Result<()> {
-        fs::rename(&self.path, &self.target).during(|| format!("replace {:?}", self.target))
+    /// Makes it durable under the target's name. If that fails, the target is as it was.
+    pub(crate) fn publish(mut self) -> Result<()> {
+        self.sync()?;
+        self.take_name()?;
+        self.sync_parent().inspect_err(|_| drop(self.give_name_back()))
     }
 
-    /// Trades names with the target, which then waits under the partial name to be removed.
-    pub(crate) fn exchange(&self) -> io::Result<()> {
-        Ok(rustix::fs::renameat_with(CWD, &self.path, CWD, &self.target, RenameFlags::EXCHANGE)?)
+    /// Takes the target's name. What had it is kept until this is dropped.
+    pub(crate) fn take_name(&mut self) -> Result<()> {
+        let (path, target) = (&self.path, &self.target);
+        let take = || {
+            let old = match fs::symlink_metadata(target) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {
+                    return fs::rename(path, target).map(|()| Stage::Created);
+                }
+                old => old?,
+            };
+            let lock = open_without_following(target).ok().filter(|old| old.try_lock().is_ok());
+            match renameat_with(CWD, path, CWD, target, RenameFlags::EXCHANGE) {
+                Ok(()) => Ok(Stage::Exchanged { old, _lock: lock }),
+                Err(Errno::INVAL) => fs::rename(path, target).map(|()| Stage::Overwritten),
+                Err(errno) => Err(errno.into()),
+            }
+        };
+        self.stage = take().during(|| format!("replace {target:?} in one step"))?;
+        Ok(())
+    }
+
+    /// Undoes [`Self::take_name`], unless another writer has either name by now.
+    pub(crate) fn give_name_back(&mut self) -> Result<()> {
+        let is_named = self.handle.metadata().is_ok_and(|own| is_at(&own, &self.target));
+        let how = match &self.stage {
+            Stage::Unnamed => return Ok(()),
+            Stage::Created if is_named => Ok(RenameFlags::NOREPLACE),
+            Stage::Exchanged { old, .. } if is_named && is_at(old, &self.path) => {
+                Ok(RenameFlags::EXCHANGE)
+            }
+            _ => Err(Errno::NOENT),
+        };
+        how.and_then(|how| renameat_with(CWD, &self.target, CWD, &self.path, how))
+            .during(|| format!("put {:?} back", self.target))?;
+        self.stage = Stage::Unnamed;
+        // The caller is reporting a failure already.
+        let _ = self.sync_parent();
+        Ok(())
     }
 
     /// Makes a rename durable.
@@ -95,11 +148,20 @@ impl Partial {
 impl Drop for Partial {
     /// Removes an abandoned attempt or a replaced target, unless another writer has the name now.
     fn drop(&mut self) {
-        let _ = self.handle.unlock();
-        if let Ok(leftover) = open_without_following(&self.path) {
-            let _ = lock(&leftover, &self.path).and_then(|()| remove(&self.path));
+        let waiting = match &self.stage {
+            Stage::Exchanged { old, .. } => Ok(old.clone()),
+            _ => self.handle.metadata(),
+        };
+        if waiting.is_ok_and(|waiting| is_at(&waiting, &self.path)) {
+            let _ = remove(&self.path);
         }
+        let _ = self.handle.unlock();
     }
+}
+
+/// Whether `path` is a name of this very file.
+fn is_at(file: &Metadata, path: &Path) -> bool {
+    fs::symlink_metadata(path).is_ok_and(|it| (it.dev(), it.ino()) == (file.dev(), file.ino()))
 }
 
 fn open_without_following(path: &Path) -> io::Result<File> {
@@ -117,8 +179,7 @@ fn lock(handle: &File, path: &Path) -> io::Result<()> {
         TryLockError::WouldBlock => busy(),
         TryLockError::Error(error) => error,
     })?;
-    let (locked, named) = (handle.metadata()?, fs::symlink_metadata(path).map_err(|_| busy())?);
-    if (locked.dev(), locked.ino()) == (named.dev(), named.ino()) { Ok(()) } else { Err(busy()) }
+    if is_at(&handle.metadata()?, path) { Ok(()) } else { Err(busy()) }
 }
 
 fn remove(path: &Path) -> io::Result<()> {

@@ -38,7 +38,8 @@ impl NewFile {
         self.publish()
     }
 
-    /// Makes it durable and gives it its name, with the mode and, for root, the owner of the file that it replaces.
+    /// Makes it durable and gives it its name, with the mode and, for root, the owner of the file
+    /// that it replaces.
     pub fn publish_in_place(self) -> Result<()> {
         let inherit = self.0.target.metadata().and_then(|old| {
             let _ = std::os::unix::fs::fchown(self.file(), Some(old.uid()), Some(old.gid()));
@@ -50,8 +51,6 @@ impl NewFile {
 
     /// Makes it durable and gives it its name.
     pub fn publish(self) -> Result<()> {
-        self.0.sync()?;
-        self.0.rename()?;
-        self.0.sync_parent()
+        self.0.publish()
     }
 }

@@ -15,27 +15,47 @@ const PAGE: u64 = PAGE_SIZE as u64;
 pub fn for_each_data(
     file: &File,
     range: Range<u64>,
+    visit: impl FnMut(Range<u64>) -> io::Result<()>,
+) -> io::Result<()> {
+    resume_data(file, range, &mut (0..0), visit)
+}
+
+/// The same, for one of many parts of a file. `known` is the stretch that was found last: to find
+/// its end, the kernel may look at each of its pages, far beyond `range`.
+pub(crate) fn resume_data(
+    file: &File,
+    range: Range<u64>,
+    known: &mut Range<u64>,
     mut visit: impl FnMut(Range<u64>) -> io::Result<()>,
 ) -> io::Result<()> {
     let mut position = range.start;
     while position < range.end {
-        let data = match seek(file, SeekFrom::Data(position)) {
-            Ok(data) if data < range.end => data,
-            Ok(_) | Err(rustix::io::Errno::NXIO) => break,
-            Err(error) => return Err(error.into()),
-        };
-        position =
-            seek(file, SeekFrom::Hole(data))?.max(data + 1).next_multiple_of(PAGE).min(range.end);
-        visit(data / PAGE * PAGE..position)?;
+        if !known.contains(&position) {
+            let data = match seek(file, SeekFrom::Data(position)) {
+                Ok(data) if data < range.end => data,
+                Ok(_) | Err(rustix::io::Errno::NXIO) => break,
+                Err(error) => return Err(error.into()),
+            };
+            let hole = seek(file, SeekFrom::Hole(data))?.max(data + 1);
+            *known = data / PAGE * PAGE..hole.next_multiple_of(PAGE);
+        }
+        let data = known.start.max(position)..known.end.min(range.end);
+        position = data.end;
+        visit(data)?;
     }
     Ok(())
 }
 
-/// Calls `visit` with the offset and the bytes of all that is not a hole, a MiB at a time.
-fn read_data(file: &File, mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<u64> {
-    let (len, mut buffer) = (file.metadata()?.len(), vec![0; 1 << 20]);
+/// Calls `visit` with the offset and the bytes of all that is not a hole, a MiB at a time, and
+/// returns the file's length.
+pub(crate) fn read_data(
+    file: &File,
+    mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>,
+) -> io::Result<u64> {
+    let len = file.metadata()?.len();
+    let mut buffer = vec![0; len.min(1 << 20) as usize];
     for_each_data(file, 0..len, |data| {
-        data.clone().step_by(buffer.len()).try_for_each(|offset| {
+        data.clone().step_by(1 << 20).try_for_each(|offset| {
             let piece = &mut buffer[..(data.end - offset).min(1 << 20) as usize];
             file.read_exact_at(piece, offset)?;
             visit(offset, piece)
@@ -56,23 +76,4 @@ pub fn write(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
         let (start, end) = (run.start * PAGE, (run.end * PAGE).min(bytes.len() as u64));
         file.write_all_at(&bytes[start as usize..end as usize], offset + start)
     })
-}
-
-/// A CRC-32 of the length, and of the place and content of each page that is not zeros. So a copy
-/// that has gained or lost holes has the same one.
-pub(crate) fn checksum(file: &File) -> io::Result<u32> {
-    let mut hasher = crc32fast::Hasher::new();
-    let len = read_data(file, |offset, bytes| {
-        for (offset, page) in (offset..)
-            .step_by(PAGE_SIZE)
-            .zip(bytes.chunks(PAGE_SIZE))
-            .filter(|(_, page)| !is_zero(page))
-        {
-            hasher.update(&offset.to_le_bytes());
-            hasher.update(page);
-        }
-        Ok(())
-    })?;
-    hasher.update(&len.to_le_bytes());
-    Ok(hasher.finalize())
 }

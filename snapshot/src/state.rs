@@ -197,6 +197,7 @@ fn check_header(header: &[u8], file_len: usize) -> Result<()> {
         _ if version > FORMAT_VERSION => {
             Err(too_new(format!("its format is {version}, and this calve reads {FORMAT_VERSION}")))
         }
+        _ if version == 0 => Err(invalid("is damaged: it has no format")),
         len if len > MAX_LEN => Err(too_long(len)),
         len if len > file_len => {
             Err(invalid(format!("is truncated: it has {file_len} of its {len} bytes")))
@@ -308,6 +309,17 @@ mod tests {
         assert!(newer.to_string().contains("\"sample\" section is version 2"), "{newer}");
         let unknown = open(&two_samples::<1>()).unwrap().finish().unwrap_err();
         assert!(unknown.to_string().contains("unknown section, \"sample\"; upgrade"), "{unknown}");
+    }
+
+    #[test]
+    fn a_file_past_either_limit_is_refused() {
+        let mut writer = StateWriter::default();
+        (0..MAX_SECTIONS).for_each(|_| writer.add(&Sample::<1>(0, Vec::new())));
+        open(&writer.to_bytes()).unwrap();
+        writer.add(&Sample::<1>(0, Vec::new()));
+        assert!(open(&writer.to_bytes()).unwrap_err().to_string().contains("1024 sections"));
+        let header = [&writer.to_bytes()[..12], &(MAX_LEN as u32 + 1).to_le_bytes()].concat();
+        assert!(open(&header).unwrap_err().to_string().contains("the limit is 16777216"));
     }
 
     #[test]

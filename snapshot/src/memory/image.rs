@@ -1,9 +1,11 @@
 //! The RAM that a snapshot holds: one flat file, and perhaps pages of diffs in front of it.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
@@ -25,12 +27,14 @@ pub struct Extent {
 pub struct Image {
     files: Vec<Arc<File>>,
     extents: Vec<Extent>,
+    /// For each file that has been read, the stretch of data that was found last.
+    known: Arc<Mutex<BTreeMap<usize, Range<u64>>>>,
 }
 
 impl Image {
     /// The image that is one file.
     pub fn flat(file: File) -> Self {
-        Self { files: vec![Arc::new(file)], extents: Vec::new() }
+        Self { files: vec![Arc::new(file)], extents: Vec::new(), known: Arc::default() }
     }
 
     /// Puts one back together from [`Self::files`] and [`Self::extents`].
@@ -40,7 +44,11 @@ impl Image {
         if files.is_empty() || !is_orderly {
             return Err(Error::Invalid("the snapshot's list of pages is out of order".into()));
         }
-        Ok(Self { files: files.into_iter().map(Arc::new).collect(), extents })
+        Ok(Self {
+            files: files.into_iter().map(Arc::new).collect(),
+            extents,
+            known: Arc::default(),
+        })
     }
 
     /// This image, with the ordered `runs` of `file` in front.
@@ -60,7 +68,7 @@ impl Image {
         }
         extents.sort_by_key(|extent| extent.pages.start);
         self.files.push(Arc::new(file));
-        Self { files: self.files, extents }
+        Self { files: self.files, extents, known: Arc::default() }
     }
 
     /// The flat file, and then the diffs.
@@ -96,19 +104,16 @@ impl Image {
     }
 
     /// Splits `pages` by the file that has them.
-    pub(super) fn pieces(&self, pages: Pages) -> Vec<(Pages, &File)> {
+    pub(super) fn pieces(&self, pages: Pages) -> Vec<(Pages, usize)> {
         let (mut pieces, mut start) = (Vec::new(), pages.start);
         let later =
             &self.extents[self.extents.partition_point(|extent| extent.pages.end <= pages.start)..];
         for extent in later.iter().take_while(|extent| extent.pages.start < pages.end) {
             let own = extent.pages.start.max(start)..extent.pages.end.min(pages.end);
-            pieces.extend([
-                (start..own.start, &*self.files[0]),
-                (own.clone(), &*self.files[extent.file]),
-            ]);
+            pieces.extend([(start..own.start, 0), (own.clone(), extent.file)]);
             start = own.end;
         }
-        pieces.push((start..pages.end, &self.files[0]));
+        pieces.push((start..pages.end, 0));
         pieces.retain(|(pages, _)| !pages.is_empty());
         pieces
     }
@@ -116,13 +121,17 @@ impl Image {
     /// Reads into `buffer` those of `pages` that are not holes, and says which they were.
     pub fn read(&self, pages: Pages, buffer: &mut [u8]) -> io::Result<Vec<bool>> {
         let mut has_data = vec![false; len_of(&pages) / PAGE_SIZE];
-        for (piece, file) in self.pieces(pages.clone()) {
-            sparse::for_each_data(file, offset_of(piece.start)..offset_of(piece.end), |data| {
+        let known = || self.known.lock().unwrap_or_else(PoisonError::into_inner);
+        for (piece, number) in self.pieces(pages.clone()) {
+            let (file, bytes) = (&self.files[number], offset_of(piece.start)..offset_of(piece.end));
+            let mut stretch = known().get(&number).cloned().unwrap_or_default();
+            sparse::resume_data(file, bytes, &mut stretch, |data| {
                 let start = (data.start - offset_of(pages.start)) as usize;
                 let end = start + (data.end - data.start) as usize;
                 has_data[start / PAGE_SIZE..end / PAGE_SIZE].fill(true);
                 file.read_exact_at(&mut buffer[start..end], data.start)
             })?;
+            known().insert(number, stretch);
         }
         Ok(has_data)
     }

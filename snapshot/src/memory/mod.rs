@@ -16,6 +16,7 @@ mod writer;
 pub use image::{Extent, Image};
 pub use pagemap::PageMap;
 pub use pages::PageSet;
+pub(crate) use pages::ordered_runs;
 pub use ram::{Backing, HugePages, Ram, pages_at};
 pub use stream::Stream;
 pub use userfault::Userfault;
@@ -25,6 +26,8 @@ pub use writer::{ImageWriter, Remainder, flatten, write_changes};
 
 /// The unit in which an image is sparse.
 pub const PAGE_SIZE: usize = 4096;
+/// More than any machine has, and few enough that no offset overflows.
+pub(crate) const MAX_PAGES: u64 = 1 << 40;
 /// The most runs of pages in a diff. Each becomes a mapping in every clone.
 pub(crate) const MAX_RUNS: usize = 512;
 /// How many pages are looked up, written and handed to the disk at a time.

@@ -1,6 +1,20 @@
 //! Sets of pages.
 
-use super::Pages;
+use serde::de::{Deserialize, Deserializer, Error};
+
+use super::{MAX_PAGES, Pages};
+
+/// Reads a stored list of at most `MAX` runs, which must neither touch nor overlap.
+pub(crate) fn ordered_runs<'de, D: Deserializer<'de>, const MAX: usize>(
+    stored: D,
+) -> Result<Vec<Pages>, D::Error> {
+    let runs = Vec::<Pages>::deserialize(stored)?;
+    let bounds = runs.iter().flat_map(|run| [run.start, run.end]).chain([MAX_PAGES]);
+    match runs.len() <= MAX && bounds.is_sorted_by(|low, high| low < high) {
+        true => Ok(runs),
+        false => Err(Error::custom(format!("expected at most {MAX} runs of pages, in order"))),
+    }
+}
 
 /// A set of pages, a bit each. It grows as needed.
 #[derive(Clone, Debug, Default)]

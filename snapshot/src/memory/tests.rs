@@ -1,4 +1,5 @@
 use std::fs::File;
+use std::io::Seek;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
@@ -6,6 +7,7 @@ use std::sync::Arc;
 use vm_memory::{Bytes, GuestAddress};
 
 use super::*;
+use crate::{StateReader, StateWriter};
 
 const MIB: u64 = 1 << 20;
 const REGIONS: [Range<u64>; 2] = [0..9 * MIB, 64 * MIB..67 * MIB];
@@ -108,8 +110,35 @@ fn a_working_set_makes_private_only_what_was_written() {
     let clone = map(Some(image));
     WorkingSet::of(&trial).unwrap().prefetch(&clone);
     assert_eq!(clone.written_pages().unwrap().runs(), written.runs());
-    let hostile = vec![u64::MAX - 1..u64::MAX, Range { start: 9, end: 3 }, 0..u64::MAX];
-    WorkingSet { written: hostile.clone(), used: hostile }.prefetch(&clone);
+}
+
+#[test]
+fn a_stored_working_set_must_be_short_and_in_order() {
+    let spaced = |count: u64| (0..count).map(|index| 2 * index..2 * index + 1).collect();
+    let is_read = |written, used| {
+        let (mut state, file) = (StateWriter::default(), tempfile::tempfile().unwrap());
+        state.add(&WorkingSet { written, used });
+        state.write_to(&file).unwrap();
+        StateReader::read_from(&file).unwrap().take::<WorkingSet>().is_ok()
+    };
+    assert!(is_read(spaced(65_536), spaced(256)));
+    assert!(!is_read(spaced(65_537), Vec::new()) && !is_read(Vec::new(), spaced(257)));
+    for second in [0..1, Range { start: 9, end: 3 }, 2..u64::MAX] {
+        assert!(!is_read(Vec::new(), vec![0..1, second]));
+    }
+}
+
+/// On tmpfs each such search takes as long as the data is, so flattening would be quadratic.
+#[test]
+fn the_end_of_a_stretch_of_data_is_looked_for_once() {
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all_at(&[1; 4 * PAGE_SIZE], 0).unwrap();
+    let image = Image::flat(file.try_clone().unwrap());
+    for page in 0..4 {
+        file.rewind().unwrap();
+        assert_eq!(image.read(page..page + 1, &mut [0; PAGE_SIZE]).unwrap(), [true]);
+        assert_eq!(file.stream_position().unwrap() > 0, page == 0);
+    }
 }
 
 #[test]

@@ -8,7 +8,7 @@ use rustix::mm::Advice;
 use serde::{Deserialize, Serialize};
 
 use super::pagemap::Use;
-use super::{Image, Pages, Ram, chunks, offset_of};
+use super::{Image, Pages, Ram, chunks, offset_of, ordered_runs};
 use crate::chain::{About, SnapshotId};
 use crate::error::During;
 use crate::{Error, NewFile, Result, Section, StateReader};
@@ -24,8 +24,10 @@ const MAX_COPIED_PAGES: usize = 1 << 16;
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct WorkingSet {
     /// What the trial wrote.
+    #[serde(deserialize_with = "ordered_runs::<_, MAX_COPIED_PAGES>")]
     pub written: Vec<Pages>,
     /// A few ranges that cover all that it read or wrote.
+    #[serde(deserialize_with = "ordered_runs::<_, MAX_READS>")]
     pub used: Vec<Pages>,
 }
 
@@ -69,16 +71,13 @@ impl WorkingSet {
         let Some(image) = ram.image() else { return };
         if !self.is_cached(image, ram.pages()) {
             // The kernel cuts a long request short.
-            let reads = self
-                .used
-                .iter()
-                .take(MAX_READS)
-                .flat_map(|run| chunks(run.start..run.end.min(ram.pages())));
+            let reads =
+                self.used.iter().flat_map(|run| chunks(run.start..run.end.min(ram.pages())));
             reads.for_each(|chunk| ram.advise(chunk, Advice::WillNeed));
         }
         let mut budget = MAX_COPIED_PAGES as u64;
         for run in &self.written {
-            let count = run.end.saturating_sub(run.start).min(budget);
+            let count = (run.end - run.start).min(budget);
             ram.advise(run.start..run.start + count, Advice::LinuxPopulateWrite);
             budget -= count;
         }
@@ -89,9 +88,9 @@ impl WorkingSet {
         let last_pages =
             samples.filter(|run| (1..=pages).contains(&run.end)).map(|run| run.end - 1..run.end);
         let mut pieces = last_pages.flat_map(|page| image.pieces(page));
-        let would_wait = |(pages, file): (Pages, _)| {
+        let would_wait = |(pages, file): (Pages, usize)| {
             preadv2(
-                file,
+                &image.files()[file],
                 &mut [IoSliceMut::new(&mut [0])],
                 offset_of(pages.start),
                 ReadWriteFlags::NOWAIT,

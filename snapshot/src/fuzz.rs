@@ -1,0 +1,213 @@
+//! Feeds each of this crate's parsers. An input's first byte chooses one.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tempfile::TempDir;
+use vm_memory::{Bytes, GuestAddress};
+
+use crate::chain::{About, Chain, Diff};
+use crate::folder::{self, FolderReader, FolderWriter};
+use crate::memory::{Backing, HugePages, Image, PAGE_SIZE, PageMap, Ram, WorkingSet};
+use crate::page_server::{Connection, Reply, Request};
+use crate::{Error, Section, StateReader, StateWriter};
+
+const PAGES: u64 = 16;
+/// Each is a diff over the one before. Every byte of a folder's memory file is its number plus 1.
+const FOLDERS: [&str; 3] = ["a", "b", "c"];
+
+#[test]
+fn fuzz_state() {
+    let rig = Rig::new();
+    calve_fuzz::check(&rig.samples(), 6000, |input| match input {
+        [0, file @ ..] => rig.container(file),
+        [1, body @ ..] => rig.container(&seal(body)),
+        [2, len, bodies @ ..] => rig.chain(bodies.split_at(bodies.len().min((*len).into()))),
+        [3, list @ ..] => rig.checksums(list),
+        [4, lines @ ..] => messages::<Request>(lines),
+        [5, lines @ ..] => messages::<Reply>(lines),
+        _ => {}
+    });
+}
+
+/// A state file that holds these sections.
+fn seal(body: &[u8]) -> Vec<u8> {
+    let len = (body.len() as u32 + 20).to_le_bytes();
+    let mut bytes = [b"CALVESNP\x01\0\0\0", &len[..], body].concat();
+    bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+    bytes
+}
+
+fn unseal(file: &[u8]) -> &[u8] {
+    &file[16..file.len() - 4]
+}
+
+struct Rig {
+    root: TempDir,
+    /// The list that `a` was published with.
+    checksums: String,
+    scratch: File,
+    page_map: Arc<PageMap>,
+}
+
+impl Rig {
+    fn new() -> Self {
+        let root = tempfile::tempdir_in("/dev/shm").unwrap();
+        let mut parent = None;
+        for (byte, name) in (1..).zip(FOLDERS) {
+            let path = root.path().join(name);
+            let mut folder = FolderWriter::create(&path).unwrap();
+            let (state, memory) = folder.add_state_and_memory(parent.as_ref(), PAGES).unwrap();
+            let (mut sections, first) = (StateWriter::default(), u64::from(byte));
+            // The same ids in every run, so that a stored input means the same.
+            let about =
+                seal(&[b"about\0\0\0\x01\0\0\0\x24\0\0\0", &[byte; 16][..], &[0; 20]].concat());
+            state.write_all_at(&about, 0).unwrap();
+            let about: About = StateReader::read_from(&state).unwrap().take().unwrap();
+            sections.add(&About { pages: PAGES, ..about });
+            sections.add(&WorkingSet { written: vec![1..2, 4..7], used: vec![0..9, 12..16] });
+            sections.write_to(&state).unwrap();
+            memory.write_all_at(&vec![byte; PAGES as usize * PAGE_SIZE], 0).unwrap();
+            let runs = vec![first..2 * first, 8..9, 10 + first..PAGES];
+            parent.inspect(|parent: &Chain| parent.adopt(&mut folder, runs).unwrap());
+            folder.publish().unwrap();
+            parent = Some(Chain::open(&path).unwrap());
+        }
+        let checksums = fs::read_to_string(root.path().join("a/checksums")).unwrap();
+        let scratch = tempfile::tempfile_in(&root).unwrap();
+        Self { root, checksums, scratch, page_map: Arc::new(PageMap::open()) }
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.root.path().join(name)
+    }
+
+    fn samples(&self) -> Vec<Vec<u8>> {
+        let read = |name| fs::read(self.path(name)).unwrap();
+        let [state, lower, upper] = ["a/state", "b/diff", "c/diff"].map(read);
+        vec![
+            [&[0], &state[..]].concat(),
+            [&[1], unseal(&state), unseal(&lower)].concat(),
+            [&[2, unseal(&lower).len() as u8], unseal(&lower), unseal(&upper)].concat(),
+            [&[3], self.checksums.as_bytes()].concat(),
+            b"\x04\"AllButRam\"\n{\"Pages\":[1,70000]}\n\"More\"\n\"All\"\n".to_vec(),
+            b"\x05{\"Waiting\":{\"done\":1,\"total\":2}}\n{\"Ready\":[{\"start\":0,\"end\":9}]}\n\
+              {\"Failed\":\"no\"}\n"
+                .to_vec(),
+        ]
+    }
+
+    fn open(&self, bytes: &[u8]) -> crate::Result<StateReader> {
+        self.scratch.set_len(bytes.len() as u64).unwrap();
+        self.scratch.write_all_at(bytes, 0).unwrap();
+        StateReader::read_from(&self.scratch)
+    }
+
+    fn written(&self, sections: &StateWriter) -> Vec<u8> {
+        self.scratch.set_len(0).unwrap();
+        sections.write_to(&self.scratch).unwrap();
+        let mut bytes = vec![0; self.scratch.metadata().unwrap().len() as usize];
+        self.scratch.read_exact_at(&mut bytes, 0).unwrap();
+        bytes
+    }
+
+    /// What is accepted has one spelling, and no working set changes what RAM holds.
+    fn container(&self, bytes: &[u8]) {
+        match self.open(bytes) {
+            Ok(state) => assert_eq!(self.written(&state.into_writer()), bytes),
+            Err(error) => return assert!(matches!(error, Error::Invalid(_)), "{error}"),
+        }
+        self.sections::<About>(bytes);
+        self.sections::<Diff>(bytes);
+        if let Some(working_set) = self.sections::<WorkingSet>(bytes).pop() {
+            let ram = self.map(Image::flat(File::open(self.path("a/memory")).unwrap()));
+            working_set.prefetch(&ram);
+            assert_eq!(first_bytes(&ram), [1; PAGES as usize]);
+        }
+    }
+
+    fn sections<T: Section>(&self, bytes: &[u8]) -> Vec<T> {
+        let mut state = self.open(bytes).unwrap();
+        let Ok(sections) = state.take_all::<T>() else { return Vec::new() };
+        let mut again = state.into_writer();
+        sections.iter().for_each(|section| again.add(section));
+        assert_eq!(self.written(&again).len(), bytes.len());
+        sections
+    }
+
+    /// Each page comes from the nearest link that speaks for it, whether it is read or mapped.
+    fn chain(&self, (lower, upper): (&[u8], &[u8])) {
+        for (body, name) in [(lower, "b/diff"), (upper, "c/diff")] {
+            let bytes = seal(body);
+            let diff = self.open(&bytes).and_then(|mut state| state.take::<Diff>());
+            if diff.is_ok_and(|diff| !stays_in_rig(&diff.parent_path)) {
+                return;
+            }
+            fs::write(self.path(name), bytes).unwrap();
+        }
+        let Ok(Chain { links, image }) = Chain::open(&self.path("c")) else { return };
+        let expected = (0..PAGES).map(|page| {
+            let mut nearest = links.iter().filter(|link| {
+                link.runs.as_ref().is_none_or(|runs| runs.iter().any(|run| run.contains(&page)))
+            });
+            let path = nearest.next().unwrap().folder.path();
+            FOLDERS.iter().position(|name| path.ends_with(name)).unwrap() as u8 + 1
+        });
+        let (expected, mut read) = (Vec::from_iter(expected), vec![0; PAGES as usize * PAGE_SIZE]);
+        image.read(0..PAGES, &mut read).unwrap();
+        assert_eq!(Vec::from_iter(read.iter().copied().step_by(PAGE_SIZE)), expected);
+        assert_eq!(first_bytes(&self.map(image)), expected);
+    }
+
+    /// Only a list that has the true line passes, and no complaint can garble a terminal.
+    fn checksums(&self, list: &[u8]) {
+        fs::write(self.path("a").join(folder::CHECKSUMS), list).unwrap();
+        match FolderReader::open(&self.path("a")).unwrap().verify() {
+            Ok(()) => {
+                let true_line = self.checksums.trim_end();
+                assert!(String::from_utf8_lossy(list).lines().any(|line| line == true_line));
+            }
+            Err(error) => assert!(!error.to_string().contains(char::is_control), "{error:?}"),
+        }
+    }
+
+    fn map(&self, image: Image) -> Ram {
+        let half = PAGES / 2 * PAGE_SIZE as u64;
+        let regions = [0..half, half..2 * half];
+        Ram::map(&regions, Backing::Image(image), HugePages::None, self.page_map.clone()).unwrap()
+    }
+}
+
+/// A parent may be anywhere, but this test has no business outside its own folder.
+fn stays_in_rig(path: &[u8]) -> bool {
+    let path = String::from_utf8_lossy(path);
+    let rest = path.strip_prefix("../").unwrap_or(&path);
+    Path::new(rest).is_relative() && !rest.contains("..")
+}
+
+fn first_bytes(ram: &Ram) -> Vec<u8> {
+    let first_byte = |page| ram.memory().read_obj(GuestAddress(page * PAGE_SIZE as u64));
+    (0..PAGES).map(|page| first_byte(page).unwrap()).collect()
+}
+
+/// Each message takes a line, and means the same when it is sent on.
+fn messages<T: Serialize + DeserializeOwned + std::fmt::Debug>(lines: &[u8]) {
+    let (mut sender, receiver) = UnixStream::pair().unwrap();
+    let lines = &lines[..lines.len().min(4096)];
+    sender.write_all(lines).unwrap();
+    sender.shutdown(std::net::Shutdown::Write).unwrap();
+    let (mut sender, mut receiver) = (Connection::from(sender), Connection::from(receiver));
+    let mut count = 0;
+    while let Ok(message) = receiver.receive::<T>() {
+        receiver.send(&message).unwrap();
+        assert_eq!(format!("{:?}", sender.receive::<T>().unwrap()), format!("{message:?}"));
+        count += 1;
+    }
+    assert!(count <= lines.split(|&byte| byte == b'\n').count());
+}
