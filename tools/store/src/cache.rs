@@ -112,7 +112,8 @@ impl Cache {
         }
         for folder in idle {
             taken += size(&folder);
-            if taken > self.limit {
+            // One with no manifest is what a killed command left.
+            if taken > self.limit || !folder.join(MANIFEST).exists() {
                 Download::remove(&folder).map_err(cannot("remove", &folder))?;
             }
         }

@@ -58,10 +58,12 @@ impl Download {
     /// What a killed removal leaves is not taken for a snapshot, or for part of one.
     pub(crate) fn remove(folder: &Path) -> io::Result<()> {
         let unlink = |name| Ok(unlinkat(open_folder(folder)?, name, AtFlags::empty())?);
-        let marks = [MANIFEST, MEMORY].map(unlink);
-        let mut steps =
-            marks.into_iter().chain([fs::remove_dir_all(folder)]).filter_map(|it| it.err());
-        steps.find(|error| error.kind() != ErrorKind::NotFound).map_or(Ok(()), Err)
+        let unless_gone = |outcome: io::Result<()>| match outcome {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            other => other,
+        };
+        [MANIFEST, MEMORY].into_iter().try_for_each(|mark| unless_gone(unlink(mark)))?;
+        unless_gone(fs::remove_dir_all(folder))
     }
 
     pub(crate) fn is_finished(folder: &Path) -> bool {
@@ -117,16 +119,20 @@ impl Download {
             .map_err(cannot("write to", &self.folder))
     }
 
-    /// Once every piece is there, makes the folder a snapshot.
+    /// Once every piece is there, makes the folder a snapshot that outlasts a power cut.
     pub(crate) fn finish(&self) -> Result<()> {
         if Self::is_finished(&self.folder) {
             return Ok(());
         }
+        let sync = |path: &Path| File::open(path)?.sync_all();
         let finish = || {
-            // A sync that fails may have lost any of the writes.
+            // A sync that fails may have lost any of the writes, and the next would not say so.
             let synced = self.files.iter().try_for_each(File::sync_all);
-            synced.inspect_err(|_| drop(self.arrived.set_len(0)))?;
-            fs::rename(self.folder.join(MEMORY_ARRIVING), self.folder.join(MEMORY))
+            synced.inspect_err(|_| drop(fs::remove_file(self.folder.join(ARRIVED))))?;
+            sync(&self.folder.join(MANIFEST))?;
+            sync(&self.folder)?;
+            fs::rename(self.folder.join(MEMORY_ARRIVING), self.folder.join(MEMORY))?;
+            self.folder.ancestors().take(2).try_for_each(sync)
         };
         finish().map_err(cannot("write to", &self.folder))
     }

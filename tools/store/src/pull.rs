@@ -45,7 +45,9 @@ pub fn pull(store: &Store, target: &Path, cache: &Cache, progress: &Progress<'_>
     let lock = open_folder(&folder).and_then(|folder| folder.lock().map(|()| folder));
     let _lock = lock.map_err(cannot("lock", &folder))?;
     snapshot.publish()?;
-    Download::remove(&folder).map_err(cannot("remove", &folder))
+    // The pull has succeeded, and the next one removes what is left.
+    let _ = Download::remove(&folder);
+    Ok(())
 }
 
 fn work_folder(target: &Path) -> PathBuf {
