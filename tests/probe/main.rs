@@ -16,6 +16,7 @@ mod devices_on_pci;
 mod diffs;
 mod doctor;
 mod dump;
+mod faults;
 mod firmware;
 mod flags;
 mod gdb;

@@ -11,7 +11,8 @@
 //! | `CALVE_TEST_ROOTFS` | The archive that `tools/rootfs/python` prints |
 //! | `CALVE_TEST_WEED` | The S3 server, as `tools/s3/weed` prints it |
 //! | `CALVE_TEST_CLONES` | How many clones of a Python worker to check; 2 or more, and by default 2 |
-//! | `CALVE_TEST_SEED` | Chooses the moments at which commands are killed |
+//! | `CALVE_TEST_SEED` | Chooses the moments at which commands are killed, and the steps that fail |
+//! | `CALVE_TEST_THOROUGH` | If `1`, the `faults` tests try every step |
 //! | `CALVE_LAB` | Set by `tools/lab/kvm-lab`, whose kernel is thrown away afterwards |
 //! | `CI` | If `true`, a test that cannot run fails |
 
@@ -20,6 +21,7 @@ pub mod command;
 pub mod desk;
 pub mod disks;
 pub mod expect;
+pub mod faults;
 pub mod gdb;
 pub mod initramfs;
 pub mod inject;

@@ -1,0 +1,77 @@
+//! `PUT /snapshot/create`.
+
+use calve_tests::disks::{drive, merged};
+
+use super::guest::{MEMORY_MIB, NEW, OLD, base, marking, read_mark};
+use super::*;
+
+const FILES: [&str; 3] = ["memory", "state", "state.d.qcow2"];
+
+fn snapshot_files(name: &str, kind: &str, replaces: bool) -> Result<()> {
+    require!(Kvm, Root);
+    let scratch = Scratch::new()?;
+    let mut parent = scratch.monitor()?;
+    parent.put("/drives/d", drive("d", &base(&scratch)?, json!({"copy_on_write": true})))?;
+    parent.boot(scratch.probe_kernel()?, 1, MEMORY_MIB)?;
+    marking(OLD).iter().try_for_each(|command| parent.ask(command).map(drop))?;
+    let old = scratch.save(&mut parent)?;
+
+    at_each_step(name, |trial| {
+        if replaces {
+            trial.put(&old.state.with_file_name(""), "")?;
+        }
+        let target = Snapshot::in_folder(trial.path(""));
+        let marked_clone = |storage: &Storage| {
+            let mut vm = storage.start(|| scratch.restore_with(&old, "track_dirty_pages", true))?;
+            marking(NEW).iter().try_for_each(|command| vm.ask(command).map(drop))?;
+            anyhow::Ok(vm)
+        };
+        let mut vm = marked_clone(&trial.storage)?;
+        let save = |storage: &Storage, earlier| {
+            match earlier {
+                Some(Ending::Killed) => vm = marked_clone(storage)?,
+                Some(_) => {
+                    vm.resume()?;
+                    ensure!(read_mark(|command| vm.ask(command))? == Left::New);
+                }
+                None => {}
+            }
+            vm.pause()?;
+            vm.put("/snapshot/create", merged(target.create_body(), json!({"snapshot_type": kind})))
+        };
+        let look = |trial: &Trial| {
+            if !replaces && !FILES.iter().any(|name| trial.path(name).exists()) {
+                return Ok(Left::Old);
+            }
+            match scratch.restore(&target) {
+                Ok(mut clone) => read_mark(|command| clone.ask(command)),
+                Err(error) if format!("{error:#}").contains("interrupted") => Ok(Left::Refused),
+                Err(error) => Err(error),
+            }
+        };
+        let left = trial.publish(save, look, &FILES)?;
+        if trial.plan.is_none() {
+            // The marked state has its name before the others do, and they before the mark goes.
+            let second_rename = trial.steps_that(Change::Rename).nth(1);
+            for step in [second_rename, trial.steps_that(Change::Write).last()] {
+                ensure!(step.is_some_and(|step| step.unsynced.is_empty()), "too early: {step:?}");
+            }
+        }
+        Ok(left)
+    })
+}
+
+#[test]
+fn new_files() -> Result<()> {
+    snapshot_files("API snapshot", "Full", false)
+}
+
+#[test]
+fn files_over_older_ones() -> Result<()> {
+    snapshot_files("API snapshot, replacing", "Full", true)
+}
+
+#[test]
+fn a_diff_merged_into_older_ones() -> Result<()> {
+    snapshot_files("API diff, merging", "Diff", true)
+}

@@ -1,0 +1,168 @@
+//! Storage that fails at a chosen step of an operation.
+//!
+//! A *step* is a system call that changes a file under the storage's folder.
+
+mod calls;
+mod unsynced;
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result};
+use rustix::fs::{FallocateFlags, fallocate, statvfs};
+
+use self::calls::Call;
+pub use self::calls::Change;
+use self::unsynced::Unsynced;
+use crate::process::Process;
+
+/// What happens at a step.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    /// The process that takes it is killed.
+    Kill,
+    /// So is each that takes a later one, and all writes that were not synced are lost.
+    PowerCut,
+    /// The file system really fills up.
+    Full,
+    /// It fails with `ENOSPC`, and so does each later one that could need room.
+    NoSpace,
+    /// It alone fails, with `EIO`.
+    Io,
+}
+
+/// One step, whether it was carried out or not.
+#[derive(Clone, Debug)]
+pub struct Step {
+    /// The system call.
+    pub call: &'static str,
+    /// What it does.
+    pub change: Change,
+    /// What it does that to.
+    pub path: PathBuf,
+    /// The files and folders that a power cut just before it could have set back.
+    pub unsynced: Vec<PathBuf>,
+}
+
+/// What an operation did.
+#[derive(Debug)]
+pub struct Trace {
+    /// Its steps, in order.
+    pub steps: Vec<Step>,
+    /// What was still not durable at its end.
+    pub unsynced: Vec<PathBuf>,
+}
+
+/// A folder on a small file system of its own.
+pub struct Storage {
+    folder: PathBuf,
+    watch: Arc<Mutex<Option<Watch>>>,
+}
+
+struct Watch {
+    plan: Option<(usize, Fault)>,
+    ballast: PathBuf,
+    steps: Vec<Step>,
+    unsynced: Unsynced,
+    /// What went wrong with the rig itself.
+    health: Result<()>,
+}
+
+impl Storage {
+    /// Makes `folder` anew. What fills the file system goes beside it.
+    pub fn new(folder: PathBuf) -> Result<Self> {
+        let _ = fs::remove_dir_all(&folder);
+        fs::create_dir(&folder)?;
+        Ok(Self { folder: folder.canonicalize()?, watch: Arc::default() })
+    }
+
+    /// Its folder.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// Runs `start`. The processes that it starts, and theirs, are the ones that take steps.
+    pub fn start<T: Send>(&self, start: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        let (folder, watch) = (self.folder.clone(), self.watch.clone());
+        let judge = move |call: Call| {
+            let mut watch = lock(&watch);
+            let watch = watch.as_mut().filter(|_| call.path.starts_with(&folder))?;
+            watch.judge(call).map_err(|error| watch.health = Err(error)).ok()?
+        };
+        calls::intercept(judge, start)
+    }
+
+    /// Runs `operation` with a fault at the step that `plan` numbers. Afterwards all is well again.
+    pub fn during<T>(
+        &self,
+        plan: Option<(usize, Fault)>,
+        operation: impl FnOnce() -> T,
+    ) -> Result<(T, Trace)> {
+        let (ballast, unsynced) = (self.folder.with_file_name("ballast"), Unsynced::default());
+        *lock(&self.watch) = Some(Watch { plan, ballast, steps: vec![], unsynced, health: Ok(()) });
+        let outcome = operation();
+        let watch = lock(&self.watch).take().context("the watch has ended")?;
+        watch.health.context("the rig failed")?;
+        match plan.filter(|(step, _)| *step < watch.steps.len()) {
+            Some((_, Fault::PowerCut)) => watch.unsynced.lose_all()?,
+            Some((_, Fault::Full)) => fs::remove_file(watch.ballast)?,
+            _ => {}
+        }
+        Ok((outcome, Trace { steps: watch.steps, unsynced: watch.unsynced.paths() }))
+    }
+}
+
+impl Watch {
+    /// Returns the error, if the call is not to be carried out.
+    fn judge(&mut self, Call { thread, name, change, path }: Call) -> Result<Option<i32>> {
+        let (number, unsynced) = (self.steps.len(), self.unsynced.paths());
+        self.steps.push(Step { call: name, change, path: path.clone(), unsynced });
+        let needs_room = !matches!(change, Change::Rename | Change::Remove);
+        let fault = self.plan.filter(|&(first, fault)| {
+            let lasts = fault == Fault::PowerCut || fault == Fault::NoSpace && needs_room;
+            number == first || number > first && lasts
+        });
+        let errno = match fault.map(|(_, fault)| fault) {
+            None => None,
+            Some(Fault::Full) => fill(&self.ballast).map(|()| None)?,
+            Some(Fault::NoSpace) => Some(libc::ENOSPC),
+            Some(Fault::Io) => Some(libc::EIO),
+            Some(Fault::Kill | Fault::PowerCut) => {
+                // It may be dying already, with a process that was killed before it.
+                let process = Process::of(thread).status("Tgid");
+                drop(process.and_then(|process| Process::adopt(process.parse()?)));
+                return Ok(Some(libc::EINTR));
+            }
+        };
+        let noted = match (errno, change) {
+            (None, _) => self.unsynced.note(change, &path),
+            (Some(_), Change::Sync) => self.unsynced.lose_writes(&path),
+            (Some(_), _) => Ok(()),
+        };
+        match noted {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
+            _ => Ok(errno),
+        }
+    }
+}
+
+fn fill(ballast: &Path) -> Result<()> {
+    let file = File::create(ballast)?;
+    // Other threads may be writing, so what is free can shrink before it is taken.
+    loop {
+        let (space, len) = (statvfs(ballast)?, file.metadata()?.len());
+        match space.f_bavail * space.f_frsize {
+            0 => return Ok(()),
+            free => match fallocate(&file, FallocateFlags::empty(), len, free) {
+                Ok(()) | Err(rustix::io::Errno::NOSPC) => {}
+                Err(errno) => return Err(errno.into()),
+            },
+        }
+    }
+}
+
+fn lock(watch: &Mutex<Option<Watch>>) -> MutexGuard<'_, Option<Watch>> {
+    watch.lock().unwrap_or_else(PoisonError::into_inner)
+}
