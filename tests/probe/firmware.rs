@@ -49,7 +49,7 @@ fn boot(desk: &Desk, config: BootConfig) -> Result<(Machine, Probe<PipeReader, P
 fn clone_of(desk: &Desk, mut machine: Machine) -> Result<Vm> {
     let snapshot = desk.scratch.snapshot_paths()?;
     machine.pause()?;
-    machine.save_files(&snapshot.state, &snapshot.memory)?;
+    machine.snapshot_to_files(&snapshot.state, &snapshot.memory)?;
     drop(machine);
     let (mut clone, mut body) = (desk.scratch.monitor()?, snapshot.load_body());
     body["drive_overrides"] =

@@ -19,7 +19,7 @@ use crate::error::{During, Result};
 const PIECE_WORDS: usize = 32;
 
 impl Vm {
-    /// Starts or stops the log. It lists every page until it is first cleared.
+    /// Starts the log, empty, or stops it. While it is on, the guest gets no huge pages.
     pub fn log_writes(&self, is_wanted: bool) -> Result<()> {
         if !is_wanted {
             return self.set_memory_slots(false);
@@ -31,7 +31,8 @@ impl Vm {
             ..Default::default()
         };
         self.fd.enable_cap(&manual).during("take over the log of written pages")?;
-        self.set_memory_slots(true)
+        self.set_memory_slots(true)?;
+        self.written(true).map(drop)
     }
 
     /// The pages that the guest has written since the log was last cleared. Clearing it makes the

@@ -16,7 +16,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     fs::write(&kernel, calve_probe::ELF)?;
 
     // A new machine is paused until it is resumed.
-    let config = BootConfig::new(File::open(kernel)?).memory_mib(64);
+    let config = BootConfig::from_kernel(File::open(kernel)?).memory_mib(64);
     let (attachments, mut guest) = console()?;
     let mut parent = Machine::boot(&host, &config, attachments)?;
     parent.resume()?;
@@ -25,7 +25,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     // Warm it up: this guest fills 16 MiB with a pattern. Yours might start a server.
     guest.ask("stamp 16 1000")?;
     let warm = guest.ask("sum 16")?;
-    parent.save_folder(&snapshot)?;
+    parent.snapshot(&snapshot)?;
     drop(parent);
 
     for number in 1..=3 {

@@ -27,7 +27,10 @@ pub struct Attachments {
     pub(crate) shares: ById<UnixStream>,
     pub(crate) metadata: Option<Arc<dyn metadata::Server>>,
     pub(crate) vsock: Option<(UnixListener, Option<PathBuf>)>,
-    pub(crate) debugging: crate::debug::Debugging,
+    pub(crate) has_exit_ports: bool,
+    /// Its socket, and whether the guest waits.
+    pub(crate) gdb: Option<(UnixListener, bool)>,
+    pub(crate) trace: Option<File>,
 }
 
 pub(crate) type ById<T> = std::collections::BTreeMap<String, T>;
@@ -46,16 +49,6 @@ impl Attachments {
     /// Sends the serial console's output here. While it is full, the vCPU that writes waits.
     pub fn console_output(self, output: impl Into<OwnedFd>) -> Self {
         Self { console_output: Some(output.into()), ..self }
-    }
-
-    #[doc(hidden)]
-    pub fn console_rules(self, console_rules: OutputRules) -> Self {
-        Self { console_rules, ..self }
-    }
-
-    #[doc(hidden)]
-    pub fn boot_timer(self, boot_timer: Option<BootTimer>) -> Self {
-        Self { boot_timer, ..self }
     }
 
     /// Gives a drive its raw image or, if it is copy-on-write, its base, which
@@ -99,28 +92,23 @@ impl Attachments {
         self.link(id, Link::Tap(tap))
     }
 
-    #[doc(hidden)]
-    pub fn link(mut self, id: impl Into<String>, link: Link) -> Self {
-        self.links.insert(id.into(), link);
-        self
-    }
-
-    #[doc(hidden)]
-    pub fn share(mut self, mount_tag: String, server: UnixStream) -> Self {
-        self.shares.insert(mount_tag, server);
-        self
-    }
-
-    #[doc(hidden)]
-    pub fn metadata(self, server: Arc<dyn metadata::Server>) -> Self {
-        Self { metadata: Some(server), ..self }
-    }
-
     /// Connects the vsock device. A client of `listener` sends `CONNECT <port>\n` and gets
     /// `OK <number>\n`. The guest's own connections go to the sockets `<path>_<port>`, and are
     /// refused if there is no path.
     pub fn vsock(self, listener: UnixListener, path: Option<PathBuf>) -> Self {
         Self { vsock: Some((listener, path)), ..self }
+    }
+
+    /// Lets the guest end the machine with [`Exit::Panic`](crate::Exit) through pvpanic, and with
+    /// [`Exit::Status`](crate::Exit) by writing a byte to port 0xf4. Otherwise both are ignored.
+    pub fn exit_ports(self) -> Self {
+        Self { has_exit_ports: true, ..self }
+    }
+
+    /// Serves gdb's remote protocol to one client after another, on a thread of its own. With
+    /// `waits`, even a resumed guest stays at its first instruction until gdb goes on.
+    pub fn gdb(self, listener: UnixListener, waits: bool) -> Self {
+        Self { gdb: Some((listener, waits)), ..self }
     }
 
     /// Names something that no device has taken.

@@ -17,6 +17,7 @@ pub(crate) struct Buses {
     pub(crate) serial: Arc<Serial>,
     pub(crate) keyboard: Arc<Keyboard>,
     pub(crate) virtio: Vec<Arc<Virtio>>,
+    pub(crate) has_exit_ports: bool,
 }
 
 impl Buses {
@@ -40,7 +41,8 @@ impl Buses {
         let saved_keyboard = saved.and_then(|saved| saved.keyboard.as_ref());
         let keyboard = Arc::new(Keyboard::new(interrupt(vm, board.keyboard_irq), saved_keyboard));
         let (ports, memory, virtio) = Default::default();
-        let mut buses = Self { ports, memory, serial, keyboard, virtio };
+        let has_exit_ports = attachments.has_exit_ports;
+        let mut buses = Self { ports, memory, serial, keyboard, virtio, has_exit_ports };
         buses.ports.insert(board.serial_port.into(), Serial::LEN, buses.serial.clone());
         buses.ports.insert(board.keyboard_port.into(), Keyboard::LEN, buses.keyboard.clone());
         crate::firmware::add_devices(&mut buses.ports, vm, &buses.serial, saved);

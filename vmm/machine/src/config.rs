@@ -24,11 +24,12 @@ pub struct BootConfig {
 
 impl BootConfig {
     /// The command line unless another is set: a serial console, and a reboot upon a panic.
+    /// A later release may add to it.
     pub const DEFAULT_COMMAND_LINE: &str = calve_arch::DEFAULT_COMMAND_LINE;
 
     /// Boots `kernel` on 1 vCPU with 128 MiB. It is a bzImage, or an ELF file that is entered
     /// through its PVH note if it has one and by Linux's 64-bit protocol if not.
-    pub fn new(kernel: File) -> Self {
+    pub fn from_kernel(kernel: File) -> Self {
         let command_line = Self::DEFAULT_COMMAND_LINE.into();
         Self {
             kernel,
@@ -48,7 +49,7 @@ impl BootConfig {
     /// Starts the ROM image `rom` at the reset vector, with the few more devices that SeaBIOS needs
     /// to boot a drive. It takes no initrd, no command line and no PCI bus.
     pub fn from_firmware(rom: File) -> Self {
-        Self { is_firmware: true, command_line: String::new(), ..Self::new(rom) }
+        Self { is_firmware: true, command_line: String::new(), ..Self::from_kernel(rom) }
     }
 
     /// Loads an initial RAM disk beside the kernel.
@@ -62,8 +63,9 @@ impl BootConfig {
     }
 
     /// Adds to the command line as it now is, before any `--` and the arguments for init.
-    pub fn kernel_argument(self, argument: &str) -> Self {
-        Self { command_line: command_line::add_argument(&self.command_line, argument), ..self }
+    pub fn kernel_argument(self, argument: impl Into<String>) -> Self {
+        let command_line = command_line::add_argument(&self.command_line, &argument.into());
+        Self { command_line, ..self }
     }
 
     /// Sets the size of the host's pages under RAM.
@@ -98,12 +100,6 @@ impl BootConfig {
     pub fn cpu(mut self, baseline: CpuFeatures) -> Self {
         self.cpu.baseline = Some(baseline);
         self
-    }
-
-    /// Changes the CPU bit by bit.
-    #[doc(hidden)]
-    pub fn cpu_config(self, cpu: CpuConfig) -> Self {
-        Self { cpu, ..self }
     }
 
     /// Sets the size of RAM, up to [`MAX_MEMORY_MIB`](crate::MAX_MEMORY_MIB). The host supplies a

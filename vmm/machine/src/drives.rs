@@ -14,13 +14,13 @@ use crate::{Attachments, DriveConfig, Error, Result};
 ///
 /// The base is a read-only qcow2 file with an id of its own. It appears whole or not at all.
 pub fn import_disk(raw: &File, base: impl AsRef<Path>) -> Result<()> {
-    let new = NewFile::create(base.as_ref())?;
+    let new = NewFile::create(base.as_ref()).map_err(Error::of_target)?;
     calve_disk::import(raw, new.file()).map_err(|error| disk_error("the image", error))?;
     Ok(new.publish_read_only()?)
 }
 
-/// Where [`Machine::save_files`](crate::Machine::save_files) puts a copy-on-write drive's layer:
-/// at `<state>.<id>.qcow2`.
+/// Where [`Machine::snapshot_to_files`](crate::Machine::snapshot_to_files) puts a copy-on-write
+/// drive's layer: at `<state>.<id>.qcow2`.
 pub fn layer_path(state: impl AsRef<Path>, id: &str) -> PathBuf {
     let mut path = state.as_ref().as_os_str().to_owned();
     path.push(format!(".{id}.qcow2"));
@@ -85,7 +85,6 @@ pub(crate) fn disk_error(name: &str, error: calve_disk::Error) -> Error {
 
 /// How a layer at `from` names the file at `to`: by its bare name where they lie together, so that
 /// they can be moved together.
-#[doc(hidden)]
 pub fn backing_name(from: &Path, to: &Path) -> PathBuf {
     match to.file_name() {
         Some(name) if from.parent() == to.parent() => name.into(),

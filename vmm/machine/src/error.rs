@@ -1,4 +1,4 @@
-use std::io;
+use std::io::{self, ErrorKind};
 
 use crate::Exit;
 
@@ -6,7 +6,8 @@ use crate::Exit;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The configuration, or a file in it, cannot be used. Change it.
+    /// Something that was asked for cannot be used as given: a setting, a file, or the place for a
+    /// snapshot. Change it.
     #[error("{0}")]
     Config(String),
     /// The snapshot is damaged, foreign or too new. Use another.
@@ -36,6 +37,23 @@ impl Error {
     /// For `map_err`: names the operation behind an I/O error.
     pub(crate) fn during<E: Into<io::Error>>(operation: &str) -> impl FnOnce(E) -> Self {
         move |cause| Self::Io { operation: operation.into(), cause: cause.into() }
+    }
+
+    /// For `map_err` where a snapshot's files are created: tells a bad place from a failure.
+    pub(crate) fn of_target(error: calve_snapshot::Error) -> Self {
+        use ErrorKind::*;
+        let is_bad = match &error {
+            calve_snapshot::Error::Io { cause, .. } => match cause.kind() {
+                NotFound | NotADirectory | InvalidFilename | PermissionDenied
+                | ReadOnlyFilesystem => true,
+                // Another writer, which will finish.
+                ResourceBusy => false,
+                // The refusal is calve's own.
+                _ => cause.raw_os_error().is_none(),
+            },
+            _ => true,
+        };
+        if is_bad { Self::Config(error.to_string()) } else { error.into() }
     }
 }
 

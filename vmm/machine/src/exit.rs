@@ -22,14 +22,6 @@ pub enum Exit {
 }
 
 impl Exit {
-    /// The guest's own way out that is displayed as `text`.
-    #[doc(hidden)]
-    pub fn displayed_as(text: &str) -> Option<Self> {
-        let status = text.rsplit(' ').next()?.parse().ok().map(Self::Status);
-        let plain = [Self::PowerOff, Self::Reboot, Self::TripleFault, Self::Panic];
-        plain.into_iter().chain(status).find(|exit| exit.to_string() == text)
-    }
-
     pub(crate) fn of(outcome: Outcome) -> Self {
         match outcome {
             Outcome::Panic => Self::Panic,

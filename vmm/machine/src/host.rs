@@ -4,7 +4,7 @@ use std::sync::Arc;
 use calve_snapshot::memory::PageMap;
 use kvm_ioctls::Kvm;
 
-use crate::{Error, Result};
+use crate::{CpuFeatures, Error, Result};
 
 /// What machines need from the host. Open it before the process gives up its privileges or its
 /// view of `/dev` and `/proc`, and after any `fork`.
@@ -12,7 +12,7 @@ use crate::{Error, Result};
 pub struct Host {
     pub(crate) kvm: Kvm,
     pub(crate) page_map: Arc<PageMap>,
-    is_pvm: bool,
+    pub(crate) is_pvm: bool,
 }
 
 impl Host {
@@ -35,8 +35,8 @@ impl Host {
         Ok(Self { kvm, page_map: Arc::new(PageMap::open()), is_pvm })
     }
 
-    /// Whether KVM's backend is PVM, which needs no VT-x or AMD-V but cannot boot a stock Linux.
-    pub fn is_pvm(&self) -> bool {
-        self.is_pvm
+    /// The CPU features that it can give a guest. This takes milliseconds.
+    pub fn cpu_features(&self) -> Result<CpuFeatures> {
+        Ok(self.cpu()?.0.features)
     }
 }

@@ -7,11 +7,11 @@
 //!
 //! # fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! let host = Host::open()?;
-//! let config = BootConfig::new(File::open("bzImage")?).vcpus(2).memory_mib(512);
+//! let config = BootConfig::from_kernel(File::open("bzImage")?).vcpus(2).memory_mib(512);
 //! let mut parent = Machine::boot(&host, &config, Attachments::new())?;
 //! parent.resume()?;
 //! // ... let the guest warm up ...
-//! parent.save_folder("warm.snap")?;
+//! parent.snapshot("warm.snap")?;
 //!
 //! let mut clone = Machine::restore(&host, Snapshot::open("warm.snap")?, Attachments::new())?;
 //! clone.resume()?;
@@ -25,28 +25,31 @@
 //! # What it asks of the process
 //!
 //! - A running machine has a thread for each vCPU and one for its devices, and starts up to eight
-//!   more for each disk that it has to wait for. To stop them it sends
-//!   them `SIGRTMIN`, for which it installs a handler that does nothing.
+//!   more for each disk that it has to wait for. To stop them it sends them `SIGRTMIN`, for which
+//!   it installs a handler that does nothing.
 //! - `SIGPIPE` must be ignored, as it is in a Rust program.
 //! - A restored machine maps the snapshot's memory file. Nothing may change that file while the
 //!   machine lives; calve itself only ever replaces it. Cutting it short ends the machine, and can
 //!   raise `SIGBUS`.
 //! - It does not confine the process. For untrusted guests, use `calve-sandbox`.
+//!
+//! # What is promised
+//!
+//! All that these pages show, but not the wording of any message or log line.
 
 mod attachments;
 mod board;
 mod command_line;
 mod config;
-#[doc(hidden)]
-pub mod cpu;
 mod debug;
 mod drives;
 mod error;
 mod exit;
 mod firmware;
-mod fixed;
 mod gate;
 mod host;
+#[doc(hidden)]
+pub mod internal;
 mod machine;
 mod pmem;
 mod publish;
@@ -58,31 +61,31 @@ mod virtio;
 mod workers;
 
 pub use attachments::Attachments;
-pub use calve_arch::cpu::{CpuFeatures, UnknownFeature};
+pub use calve_arch::cpu::{CpuFeatures, ParseCpuFeaturesError};
 pub use calve_devices::config::{
     BalloonConfig, BalloonStatistics, DeviceConfig, DriveConfig, EntropyConfig, NetConfig,
     PmemConfig, RateLimit, TokenBucket, VsockConfig,
 };
 pub use calve_devices::virtio::Tap;
-#[doc(hidden)]
-pub use calve_devices::virtio::{DeviceCounters, Flow, Hinting, metadata};
-#[doc(hidden)]
-pub use calve_devices::{BootTimer, OutputRules};
 pub use calve_snapshot::memory::HugePages;
 pub use config::BootConfig;
-pub use drives::{backing_name, import_disk, layer_path};
+pub use drives::{import_disk, layer_path};
 pub use error::{Error, Result};
 pub use exit::Exit;
-#[doc(hidden)]
-pub use fixed::BoardCounters;
 pub use host::Host;
 pub use machine::Machine;
-pub use save::SaveReport;
-#[doc(hidden)]
-pub use save::{SnapshotFiles, Stage};
+pub use save::SnapshotReport;
 pub use snapshot::Snapshot;
 
-/// The most vCPUs that a machine can have.
+/// The most vCPUs that a machine can have. A later release may allow more.
 pub const MAX_VCPUS: u8 = calve_arch::MAX_VCPUS;
-/// The most RAM that a machine can have, in MiB.
+/// The most RAM that a machine can have, in MiB. A later release may allow more.
 pub const MAX_MEMORY_MIB: u64 = calve_arch::MAX_MEMORY_MIB;
+
+// These are promised, and a new field could take them away without a word.
+const _: () = {
+    const fn moves<T: Send>() {}
+    const fn is_shared<T: Send + Sync>() {}
+    moves::<(Attachments, Snapshot)>();
+    is_shared::<(BootConfig, Error, Host, Machine)>();
+};

@@ -36,8 +36,7 @@ pub struct Machine {
 
 impl Machine {
     /// Builds a machine that is paused at its kernel's first instruction.
-    pub fn boot(host: &Host, config: &BootConfig, mut attachments: Attachments) -> Result<Self> {
-        attachments.debugging.kernel = config.kernel.try_clone().ok();
+    pub fn boot(host: &Host, config: &BootConfig, attachments: Attachments) -> Result<Self> {
         let board = config.board()?;
         let slot = if config.has_pci { Board::pci_slot } else { Board::virtio_slot };
         let slots = (0..config.devices.len()).map(|index| slot(&board, index));
@@ -66,7 +65,7 @@ impl Machine {
             cpu: &config.cpu,
             has_smt: config.has_smt,
             // The first steps of any kernel are worth debugging.
-            on_pvm: host.is_pvm() && attachments.debugging.gdb.is_none(),
+            on_pvm: host.is_pvm && attachments.gdb.is_none(),
         });
         let memory = Memory {
             backing: Backing::Zeros,
@@ -103,7 +102,8 @@ impl Machine {
         mut attachments: Attachments,
         saved: Option<&SavedState>,
     ) -> Result<Self> {
-        Plan::check_all(plans, board.memory_mib())?;
+        let blame = if saved.is_some() { Error::Snapshot } else { Error::Config };
+        Plan::check_all(plans, board.memory_mib()).map_err(blame)?;
         let Memory { backing, huge_pages, working_set, connect } = memory;
         if huge_pages == HugePages::Reserved && board.memory_mib() % 2 == 1 {
             return Err(Error::Config(format!(
@@ -120,12 +120,14 @@ impl Machine {
         working_set.iter().for_each(|working_set| working_set.prefetch(&ram));
         log::trace!("memory mapped");
         let (vm, vcpus) = Vm::new(&host.kvm, board, ram.memory(), start)?;
-        let gdb = attachments.debugging.gdb.take();
-        let debugging = Arc::new(std::mem::take(&mut attachments.debugging));
-        let pci = match start {
-            Start::Boot(boot) => boot.has_pci.then(crate::virtio::new_pci_bus),
-            Start::Restore { .. } => saved.and_then(|saved| saved.pci.clone()),
+        let (pci, kernel) = match start {
+            Start::Boot(boot) => {
+                (boot.has_pci.then(crate::virtio::new_pci_bus), boot.kernel.try_clone().ok())
+            }
+            Start::Restore { .. } => (saved.and_then(|saved| saved.pci.clone()), None),
         };
+        let (gdb, trace) = (attachments.gdb.take(), attachments.trace.take());
+        let debugging = Arc::new(Debugging { trace, kernel, ..Debugging::default() });
         let buses = Arc::new(Buses::new(&vm, plans, pci.as_ref(), attachments, saved)?);
         log::trace!("devices ready");
         let machine = Self {
@@ -198,11 +200,6 @@ impl Machine {
     /// The number of vCPUs.
     pub fn vcpus(&self) -> u8 {
         self.vm.board().vcpus
-    }
-
-    /// The size of the host's pages under RAM.
-    pub fn huge_pages(&self) -> HugePages {
-        self.huge_pages
     }
 
     /// The size of RAM.

@@ -23,9 +23,9 @@ const MAX_REMAINDER_PAGES: u64 = 16_384;
 const MAX_PASSES: usize = 16;
 
 /// What a snapshot cost the guest.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct SaveReport {
+pub struct SnapshotReport {
     /// How long a running guest was stopped.
     pub pause: Duration,
     /// The RAM that was copied in that time. It is large if the guest writes faster than calve copies.
@@ -33,23 +33,26 @@ pub struct SaveReport {
 }
 
 /// The empty files that a snapshot is written to.
-#[doc(hidden)]
 #[derive(Debug)]
 pub struct SnapshotFiles {
+    /// For all but RAM and disks.
     pub state: File,
+    /// For RAM.
     pub memory: File,
     /// For each copy-on-write drive, its layer and the name by which that finds the base.
     pub layers: ById<(File, String)>,
     /// For a diff, the snapshot that it rests on.
     pub parent: Option<(SnapshotId, Image)>,
+    /// Whether to start writing RAM back to the disk early.
     pub will_be_synced: bool,
 }
 
 /// The two moments around a snapshot's instant.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub enum Stage {
+    /// Most is copied, and the guest still runs.
     AboutToPause,
+    /// The guest runs again.
     Resumed,
 }
 
@@ -61,7 +64,7 @@ impl Machine {
         &mut self,
         files: &SnapshotFiles,
         on_stage: &mut dyn FnMut(Stage) -> Result<()>,
-    ) -> Result<(SaveReport, Vec<Pages>)> {
+    ) -> Result<(SnapshotReport, Vec<Pages>)> {
         let (is_live, ram) = (self.is_running(), self.ram.clone());
         let (parent_id, parent) = files.parent.as_ref().map(|(id, image)| (*id, image)).unzip();
         let mut writer = ImageWriter::new(&ram, &files.memory, parent, files.will_be_synced)?;
@@ -95,7 +98,7 @@ impl Machine {
             let pause = if is_live { paused.elapsed() } else { Duration::ZERO };
             let (state, bytes_copied_in_pause) = instant?;
             on_stage(Stage::Resumed)?;
-            Result::Ok((state, remainder, SaveReport { pause, bytes_copied_in_pause }))
+            Result::Ok((state, remainder, SnapshotReport { pause, bytes_copied_in_pause }))
         };
         let copied = copy();
         self.log_writes(false)?;
@@ -104,12 +107,6 @@ impl Machine {
         state.write_to(&files.state)?;
         self.flush_raw_disks()?;
         Ok((report, runs))
-    }
-
-    /// The snapshot whose pages it shares, as the parent of a diff.
-    #[doc(hidden)]
-    pub fn backing(&self) -> Option<(SnapshotId, Image)> {
-        self.origin.zip(self.ram.image().cloned())
     }
 
     /// Makes passes for as long as they help, and returns the pages that they have left to copy.

@@ -7,10 +7,10 @@ use calve_devices::firmware::SavedPlatform;
 use calve_devices::virtio::{SavedDevice, SavedPciBus};
 use calve_devices::{SavedKeyboard, SavedSerial};
 use calve_snapshot::chain::{About, Chain};
-use calve_snapshot::memory::{Backing, Image, Ram, Stream, WorkingSet};
+use calve_snapshot::memory::{Backing, Image, Ram, WorkingSet};
 use calve_snapshot::{StateReader, folder};
 
-use crate::{Attachments, DeviceConfig, DriveConfig, Error, HugePages, Result};
+use crate::{Attachments, DeviceConfig, DriveConfig, Error, Host, HugePages, Result};
 
 /// A snapshot that has been opened and checked, ready for [`Machine::restore`](crate::Machine::restore).
 #[must_use]
@@ -43,7 +43,7 @@ pub(crate) struct Memory {
     pub(crate) connect: Option<Connect>,
 }
 
-type Connect = Box<dyn FnOnce(&Ram, HugePages) -> io::Result<()> + Send>;
+pub(crate) type Connect = Box<dyn FnOnce(&Ram, HugePages) -> io::Result<()> + Send>;
 
 impl Snapshot {
     /// Opens a snapshot folder and, if it is a diff, its parents.
@@ -67,23 +67,13 @@ impl Snapshot {
         Ok(snapshot)
     }
 
-    /// Takes the two files of a snapshot. Read access is enough.
+    /// Takes the two files of [`Machine::snapshot_to_files`](crate::Machine::snapshot_to_files).
+    /// Read access is enough.
     pub fn from_files(state: &File, memory: File) -> Result<Self> {
         Self::from_image(state, Image::flat(memory))
     }
 
-    #[doc(hidden)]
-    pub fn from_image(state: &File, image: Image) -> Result<Self> {
-        Self::read(state, Backing::Image(image), None)
-    }
-
-    /// For RAM that another process supplies through userfaultfd, which `connect` sets up.
-    #[doc(hidden)]
-    pub fn from_foreign_memory(state: &File, connect: Connect) -> Result<Self> {
-        Self::read(state, Backing::Foreign, Some(connect))
-    }
-
-    fn read(state: &File, backing: Backing, connect: Option<Connect>) -> Result<Self> {
+    pub(crate) fn read(state: &File, backing: Backing, connect: Option<Connect>) -> Result<Self> {
         let mut sections = StateReader::read_from(state)?;
         let state = SavedState {
             vm: SavedVm::read(&mut sections)?,
@@ -125,6 +115,13 @@ impl Snapshot {
         self.state.virtio.iter().map(SavedDevice::config).collect()
     }
 
+    /// Checks that `host` has the CPU features, XSAVE layout and TSC rate that the guest needs.
+    /// If not, [`Error::Host`] names all that it lacks. A restore fails in the same way, so this
+    /// is only for choosing a host; it takes milliseconds.
+    pub fn check_host(&self, host: &Host) -> Result<()> {
+        Ok(self.state.vm.check_host(&host.kvm)?)
+    }
+
     /// Chooses what the guest's clocks show after the restore.
     ///
     /// By default they carry on from the instant of the snapshot, so that no timeout expires and
@@ -134,21 +131,9 @@ impl Snapshot {
     }
 
     /// Gives the clone these pages, in place of the kind that its parent had.
-    pub fn huge_pages(mut self, huge_pages: HugePages) -> Self {
+    pub fn with_huge_pages(mut self, huge_pages: HugePages) -> Self {
         self.memory.huge_pages = huge_pages;
         self
-    }
-
-    /// For a memory file that is still arriving.
-    #[doc(hidden)]
-    pub fn stream(&mut self, stream: Stream) {
-        self.memory.connect = Some(Box::new(|ram, _| stream.start(ram)));
-    }
-
-    /// Takes its working set, so that a clone prefetches nothing.
-    #[doc(hidden)]
-    pub fn take_working_set(&mut self) -> Option<WorkingSet> {
-        self.memory.working_set.take()
     }
 }
 

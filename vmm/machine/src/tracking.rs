@@ -3,15 +3,13 @@
 
 use calve_snapshot::memory::PageSet;
 
-use crate::{HugePages, Machine, Result};
+use crate::{Machine, Result};
 
 #[derive(Default)]
 pub(crate) struct Tracking {
     is_logging: bool,
-    /// KVM's log outlasts a snapshot. While nobody clears it, the guest takes no faults for it.
-    kvm_has_log: bool,
     /// What was written since [`Machine::track_changes`], as far as the logs have been read.
-    changes: Option<PageSet>,
+    pub(crate) changes: Option<PageSet>,
 }
 
 impl Machine {
@@ -19,18 +17,9 @@ impl Machine {
     pub(crate) fn log_writes(&mut self, is_wanted: bool) -> Result<()> {
         let is_wanted = is_wanted || self.tracking.changes.is_some();
         if is_wanted != self.tracking.is_logging {
-            // To drop its log, KVM visits every page for the ones that could be huge again, and with
-            // shadow paging a vCPU that faults meanwhile has to wait.
-            let keeps_log = is_wanted || self.huge_pages == HugePages::None;
-            if keeps_log != self.tracking.kvm_has_log {
-                self.vm.log_writes(keeps_log)?;
-                self.tracking.kvm_has_log = keeps_log;
-            }
-            if is_wanted {
-                self.vm.written(true)?;
-            }
-            self.buses.virtio.iter().for_each(|device| device.log_writes(is_wanted));
             self.tracking.is_logging = is_wanted;
+            self.buses.virtio.iter().for_each(|device| device.log_writes(is_wanted));
+            self.vm.log_writes(is_wanted)?;
         }
         Ok(())
     }
@@ -53,15 +42,6 @@ impl Machine {
             self.tracking.changes.iter_mut().for_each(|changes| changes.merge(&pages));
         }
         Ok(pages)
-    }
-
-    /// Makes this instant, of a paused machine, the one that [`Self::save_changes`] starts from.
-    #[doc(hidden)]
-    pub fn track_changes(&mut self) -> Result<()> {
-        self.log_writes(true)?;
-        self.take_written()?;
-        self.tracking.changes = Some(PageSet::default());
-        Ok(())
     }
 
     /// Until tracking starts, the page map knows all that was ever written.

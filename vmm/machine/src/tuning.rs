@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::path::PathBuf;
 
-use calve_devices::virtio::{Balloon, Block, DeviceCounters, Hinting, Virtio};
+use calve_devices::virtio::{Balloon, Block, Virtio};
 use calve_disk::Disk;
 
 use crate::drives::disk_error;
@@ -13,12 +13,6 @@ impl Machine {
     /// Its virtio devices as they now are, in the order in which the guest finds them.
     pub fn devices(&self) -> Vec<DeviceConfig> {
         self.buses.virtio.iter().map(|device| device.config()).collect()
-    }
-
-    /// What each of those devices has done since this machine was built.
-    #[doc(hidden)]
-    pub fn device_counters(&self) -> Vec<(DeviceConfig, DeviceCounters)> {
-        self.buses.virtio.iter().map(|device| (device.config(), device.counters())).collect()
     }
 
     /// Changes a device's rate limits, or the balloon's target or the interval of its statistics.
@@ -61,14 +55,7 @@ impl Machine {
             .find_map(|device| device.with(|balloon: &mut Balloon| balloon.statistics()))
     }
 
-    /// Lends the balloon's free page hinting, if the guest's driver has accepted that.
-    #[doc(hidden)]
-    pub fn with_hinting<T>(&self, action: impl FnOnce(&mut Hinting) -> T) -> Option<T> {
-        let device = self.find(&DeviceConfig::Balloon(Default::default())).ok()?;
-        device.with(|balloon: &mut Balloon| balloon.hinting().map(action))?
-    }
-
-    fn find(&self, config: &DeviceConfig) -> Result<&Virtio> {
+    pub(crate) fn find(&self, config: &DeviceConfig) -> Result<&Virtio> {
         let found = self.buses.virtio.iter().find(|device| device.config().is_same_device(config));
         found
             .map(|device| &**device)

@@ -21,12 +21,12 @@ pub(crate) struct Plan<'a> {
 
 impl Plan<'_> {
     /// Checks what no single device can.
-    pub(crate) fn check_all(plans: &[Self], memory_mib: u64) -> Result<()> {
+    pub(crate) fn check_all(plans: &[Self], memory_mib: u64) -> std::result::Result<(), String> {
         plans.iter().enumerate().try_for_each(|(index, Self { config, .. })| {
             if plans[..index].iter().any(|earlier| earlier.config.is_same_device(config)) {
-                return Err(Error::Config(format!("{config} occurs twice")));
+                return Err(format!("{config} occurs twice"));
             }
-            config.check(memory_mib).map_err(Error::Config)
+            config.check(memory_mib)
         })
     }
 

@@ -97,15 +97,15 @@ impl VcpuWorker {
 
     fn read(&self, space: Space, address: u64, data: &mut [u8]) {
         self.buses.of(space).read(address, data);
-        self.debugging.note(self.index, Access::Read, space, address, data);
+        self.debugging.trace(self.index, Access::Read, space, address, data);
     }
 
     fn write(&self, space: Space, address: u64, data: &[u8]) -> Option<Exit> {
-        self.debugging.note(self.index, Access::Write, space, address, data);
+        self.debugging.trace(self.index, Access::Write, space, address, data);
         match self.buses.of(space).write(address, data) {
             Some(PowerRequest::Off) => Some(Exit::PowerOff),
             Some(PowerRequest::Reset) => Some(Exit::Reboot),
-            None if self.debugging.has_exit_ports => {
+            None if self.buses.has_exit_ports => {
                 Outcome::of_write(space, address, data).map(Exit::of)
             }
             None => None,

@@ -4,6 +4,7 @@ use kvm_bindings::kvm_cpuid_entry2;
 use kvm_ioctls::{Kvm, VcpuFd};
 use serde::{Deserialize, Serialize};
 
+use super::features::{Stored, StoredOption};
 use super::{CpuFeatures, xsave};
 use crate::error::{Error, Result};
 use crate::x86_64::cpuid::{is_leaf, registers_mut};
@@ -44,8 +45,10 @@ pub struct CpuidEdit {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CpuConfig {
     /// The only features to show, beside those of every host. The host must have them all.
+    #[serde(with = "StoredOption")]
     pub baseline: Option<CpuFeatures>,
     /// Features not to show.
+    #[serde(with = "Stored")]
     pub hidden: CpuFeatures,
     /// Applied after those two, and before each vCPU gets its place in the topology.
     pub cpuid: Vec<CpuidEdit>,

@@ -104,8 +104,21 @@ impl Word {
 ///
 /// As text it is names with spaces or commas between them: Linux's names for features, and the
 /// levels `x86-64`, `x86-64-v2`, `x86-64-v3` and `x86-64-v4`.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct CpuFeatures([u32; WORDS.len()]);
+
+/// How a set is stored. [`CpuFeatures`] is public, and must be free to gain words.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "CpuFeatures")]
+pub(super) struct Stored([u32; 16]);
+
+/// The same for a set that may be absent.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Option<CpuFeatures>")]
+pub(super) enum StoredOption {
+    None,
+    Some(#[serde(with = "Stored")] CpuFeatures),
+}
 
 impl CpuFeatures {
     /// The features that are in both sets.
@@ -177,7 +190,7 @@ impl CpuFeatures {
         }
     }
 
-    fn named(name: &str) -> Result<Self, UnknownFeature> {
+    fn named(name: &str) -> Result<Self, ParseCpuFeaturesError> {
         if let Some((_, names)) = LEVELS.iter().find(|&&(level, _)| level == name) {
             return names.parse();
         }
@@ -188,14 +201,14 @@ impl CpuFeatures {
         let found = Self(WORDS.each_ref().map(|word| {
             word.features().find(|&(mask, known)| is_it(word, mask, known)).unwrap_or_default().0
         }));
-        (!found.is_empty()).then_some(found).ok_or_else(|| UnknownFeature(name.into()))
+        (!found.is_empty()).then_some(found).ok_or_else(|| ParseCpuFeaturesError(name.into()))
     }
 }
 
 impl FromStr for CpuFeatures {
-    type Err = UnknownFeature;
+    type Err = ParseCpuFeaturesError;
 
-    fn from_str(text: &str) -> Result<Self, UnknownFeature> {
+    fn from_str(text: &str) -> Result<Self, ParseCpuFeaturesError> {
         let mut names = text.split([' ', ',', '\t', '\r', '\n']).filter(|name| !name.is_empty());
         names.try_fold(Self::default(), |all, name| Ok(all.union(Self::named(name)?)))
     }
@@ -218,9 +231,9 @@ impl fmt::Debug for CpuFeatures {
 }
 
 /// A name that is neither a CPU feature nor a level.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{0:?} is neither a CPU feature nor a level such as x86-64-v2")]
-pub struct UnknownFeature(String);
+pub struct ParseCpuFeaturesError(String);
 
 #[cfg(test)]
 mod tests {

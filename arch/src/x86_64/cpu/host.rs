@@ -4,6 +4,7 @@ use kvm_bindings::kvm_cpuid_entry2;
 use kvm_ioctls::{Cap, Kvm};
 use serde::{Deserialize, Serialize};
 
+use super::features::Stored;
 use super::{Component, CpuFeatures, xsave};
 use crate::error::{During, Result};
 use crate::x86_64::cpuid::{self, find};
@@ -18,6 +19,7 @@ pub struct Cpu {
     /// Its family, model and stepping, as CPUID packs them.
     pub signature: u32,
     /// Its features.
+    #[serde(with = "Stored")]
     pub features: CpuFeatures,
     /// The layout of its XSAVE area.
     pub xsave: Vec<Component>,

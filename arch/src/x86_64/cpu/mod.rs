@@ -9,7 +9,7 @@ mod xsave;
 use kvm_ioctls::{Kvm, VmFd};
 
 pub use config::{Bits, CpuConfig, CpuidEdit};
-pub use features::{CpuFeatures, UnknownFeature};
+pub use features::{CpuFeatures, ParseCpuFeaturesError};
 pub use host::{Cpu, Tsc};
 pub(super) use needs::SavedCpu;
 pub use xsave::Component;

@@ -1,33 +1,25 @@
 //! What a machine offers to whoever works on its guest.
 
-mod dump;
 mod gdb;
 mod symbols;
 
 use std::fs::File;
 use std::io::Write;
-use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use calve_arch::Space;
 
 pub(crate) use self::gdb::Server as GdbServer;
 use crate::machine::lock;
-use crate::{Attachments, Error, Machine, Result};
+use crate::{Error, Machine, Result};
 
-/// The part of [`Attachments`] that no device takes.
+/// What the vCPUs' threads share with whoever debugs the guest.
 #[derive(Debug, Default)]
 pub(crate) struct Debugging {
-    pub(crate) has_exit_ports: bool,
-    trace: Option<File>,
-    /// Until the stub starts: its socket, and whether the guest waits.
-    pub(crate) gdb: Option<(UnixListener, bool)>,
-    /// From then on.
+    pub(crate) trace: Option<File>,
+    /// Set once the stub for gdb has started.
     pub(crate) stops: OnceLock<Arc<gdb::Stops>>,
-    /// By space, and then by direction.
-    exits: [[AtomicU64; 2]; 2],
     /// For its symbols.
     pub(crate) kernel: Option<File>,
     /// The first vCPU that could not go on.
@@ -40,36 +32,7 @@ pub(crate) enum Access {
     Write,
 }
 
-impl Attachments {
-    /// Lets the guest end the machine with [`Exit::Panic`](crate::Exit) through pvpanic, and with
-    /// [`Exit::Status`](crate::Exit) by writing a byte to port 0xf4. Otherwise both are ignored.
-    pub fn exit_ports(mut self) -> Self {
-        self.debugging.has_exit_ports = true;
-        self
-    }
-
-    /// Serves gdb's remote protocol to one client after another, on a thread of its own. With
-    /// `waits`, even a resumed guest stays at its first instruction until gdb goes on.
-    pub fn gdb(mut self, listener: UnixListener, waits: bool) -> Self {
-        self.debugging.gdb = Some((listener, waits));
-        self
-    }
-
-    /// Writes a line here for each port or MMIO access that KVM passes on. While it is full, the
-    /// vCPU waits.
-    pub fn trace_exits(mut self, output: impl Into<OwnedFd>) -> Self {
-        self.debugging.trace = Some(output.into().into());
-        self
-    }
-}
-
 impl Machine {
-    /// How often its vCPUs have left the guest: to read and to write ports, and the same for MMIO.
-    #[doc(hidden)]
-    pub fn exit_counts(&self) -> [[u64; 2]; 2] {
-        self.debugging.exits.each_ref().map(|space| space.each_ref().map(|it| it.load(Relaxed)))
-    }
-
     /// For a machine that a vCPU's crash has ended: that vCPU's registers, its next bytes and, if
     /// the kernel was booted from an ELF file, its symbol. The lines are for people, and may change.
     pub fn crash_report(&self) -> Option<String> {
@@ -89,8 +52,7 @@ impl Machine {
 }
 
 impl Debugging {
-    pub(crate) fn note(&self, vcpu: usize, access: Access, space: Space, at: u64, data: &[u8]) {
-        self.exits[space as usize][access as usize].fetch_add(1, Relaxed);
+    pub(crate) fn trace(&self, vcpu: usize, access: Access, space: Space, at: u64, data: &[u8]) {
         let Some(mut output) = self.trace.as_ref() else { return };
         let (space, verb) = (["port", "mmio"][space as usize], ["read", "write"][access as usize]);
         let value: String = data.iter().rev().map(|byte| format!("{byte:02x}")).collect();

@@ -25,9 +25,9 @@ struct Segment {
     offset: u64,
 }
 
+#[doc(hidden)]
 impl Snapshot {
     /// Writes it to an empty file as an ELF core, with a thread for each vCPU.
-    #[doc(hidden)]
     pub fn write_core(&self, file: &File) -> Result<()> {
         let (vm, backing) = (&self.state.vm, &self.memory.backing);
         let Backing::Image(image) = backing else {

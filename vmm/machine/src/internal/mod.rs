@@ -1,0 +1,16 @@
+//! For calve's other crates. None of it is stable.
+//!
+//! The hidden methods of the public types are in this folder too, except those that write
+//! snapshots, which are beside their public kin in `save.rs` and `publish.rs`.
+
+pub mod cpu;
+mod devices;
+mod dump;
+mod snapshot;
+
+pub use calve_devices::virtio::{DeviceCounters, Hinting, metadata};
+pub use calve_devices::{BootTimer, OutputRules};
+pub use devices::BoardCounters;
+
+pub use crate::drives::backing_name;
+pub use crate::save::{SnapshotFiles, Stage};
