@@ -119,8 +119,8 @@ fn a_live_snapshot_under_memory_and_disk_writes_is_one_instant() -> Result<()> {
     let base = import(&scratch.file("image", vec![0; 64 << 20])?)?;
     let mut drive = DriveConfig::new("d");
     drive.copy_on_write = true;
-    let config =
-        BootConfig::new(File::open(scratch.probe_kernel()?)?).device(DeviceConfig::Drive(drive));
+    let config = BootConfig::from_kernel(File::open(scratch.probe_kernel()?)?)
+        .device(DeviceConfig::Drive(drive));
     let (attachments, mut guest) = ends()?;
     let mut parent =
         Machine::boot(&host, &config, attachments.disk("d", File::open(&base)?, &base))?;
@@ -135,8 +135,8 @@ fn a_live_snapshot_under_memory_and_disk_writes_is_one_instant() -> Result<()> {
             guest.send(&transfer(verb, seed))?;
             guest.await_line("started")?;
             match folder {
-                "whole" => parent.save_folder(scratch.path(folder)),
-                _ => parent.save_diff_folder(scratch.path(folder), scratch.path("whole")),
+                "whole" => parent.snapshot(scratch.path(folder)),
+                _ => parent.snapshot_diff(scratch.path(folder), scratch.path("whole")),
             }?;
             assert!(parent.is_running());
             assert_eq!(guest.answer()?, 0);

@@ -24,8 +24,9 @@ fn a_folder_holds_its_whole_disk_wherever_it_is_moved() -> Result<()> {
     let base = import(&scratch.file("image", pattern(1, 2 * MIB))?)?;
     let mut drive = DriveConfig::new("d");
     drive.copy_on_write = true;
-    let config =
-        BootConfig::new(File::open(scratch.probe_kernel()?)?).memory_mib(32).pci(is_on_pci());
+    let config = BootConfig::from_kernel(File::open(scratch.probe_kernel()?)?)
+        .memory_mib(32)
+        .pci(is_on_pci());
     let (ends, mut guest) = attachments()?;
     let ends = ends.disk("d", File::open(&base)?, &base);
     let mut machine = Machine::boot(&host, &config.device(DeviceConfig::Drive(drive)), ends)?;
@@ -36,8 +37,8 @@ fn a_folder_holds_its_whole_disk_wherever_it_is_moved() -> Result<()> {
     let (saved, moved) = (scratch.path("saved"), scratch.path("moved"));
     for seed in 2..5 {
         assert_eq!(guest.ask(&first_mib("write", seed))?, OK);
-        machine.save_folder(&saved)?;
-        machine.save_folder(&saved)?;
+        machine.snapshot(&saved)?;
+        machine.snapshot(&saved)?;
         if seed == 2 { fs::remove_file(&base) } else { fs::remove_dir_all(&moved) }?;
         fs::rename(&saved, &moved)?;
 

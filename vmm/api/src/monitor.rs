@@ -6,9 +6,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use calve_machine::internal::BootTimer;
 use calve_machine::{
-    Attachments, BootConfig, BootTimer, DeviceConfig, Host, HugePages, MAX_MEMORY_MIB, MAX_VCPUS,
-    Machine, Snapshot,
+    Attachments, BootConfig, DeviceConfig, Host, HugePages, MAX_MEMORY_MIB, MAX_VCPUS, Machine,
+    Snapshot,
 };
 
 use serde_json::{Value, json};
@@ -283,7 +284,7 @@ impl Monitor {
             .ok_or_else(|| Fault("there is no kernel to start; PUT /boot-source first".into()))?;
         let copy =
             |file: &File| file.try_clone().map_err(|error| Fault(format!("cannot start: {error}")));
-        let mut config = BootConfig::new(copy(&boot.kernel)?)
+        let mut config = BootConfig::from_kernel(copy(&boot.kernel)?)
             .pci(self.has_pci)
             .vcpus(self.vcpus)
             .memory_mib(self.memory_mib)
@@ -323,7 +324,7 @@ impl Monitor {
             Some(SnapshotType::Diff) => {
                 machine.save_changes(&request.snapshot_path, &request.mem_file_path)?
             }
-            _ => drop(machine.save_files(&request.snapshot_path, &request.mem_file_path)?),
+            _ => drop(machine.snapshot_to_files(&request.snapshot_path, &request.mem_file_path)?),
         }
         // Until now the page map has had all that a first diff needs, at no cost to the guest.
         Ok(if tracks_dirty_pages { machine.track_changes() } else { Ok(()) }?)
@@ -357,7 +358,7 @@ impl Monitor {
             .huge_pages
             .and_then(PageSize::chosen)
             .into_iter()
-            .fold(snapshot, Snapshot::huge_pages);
+            .fold(snapshot, Snapshot::with_huge_pages);
         let snapshot = snapshot.advance_clock(request.clock_realtime == Some(true));
         let overrides = Overrides {
             drives: request.drive_overrides.unwrap_or_default(),

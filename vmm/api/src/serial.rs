@@ -3,7 +3,8 @@
 use std::io;
 use std::path::PathBuf;
 
-use calve_machine::{Attachments, OutputRules};
+use calve_machine::Attachments;
+use calve_machine::internal::OutputRules;
 use serde::Deserialize;
 
 use crate::devices::bodies::Bucket;

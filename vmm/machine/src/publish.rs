@@ -11,7 +11,8 @@ use calve_snapshot::{LooseFiles, NewFile, sparse};
 
 use crate::attachments::ById;
 use crate::drives::{backing_name, layer_path};
-use crate::{DeviceConfig, DriveConfig, Error, Machine, Result, SaveReport, SnapshotFiles};
+use crate::save::SnapshotFiles;
+use crate::{DeviceConfig, DriveConfig, Error, Machine, Result, SnapshotReport};
 
 impl Machine {
     /// Saves a snapshot as a folder that only its owner can read. A running guest is paused only
@@ -20,23 +21,25 @@ impl Machine {
     /// The folder holds all of every copy-on-write drive, with the base linked where it can be. It
     /// appears whole or not at all. It replaces an older snapshot at `path`, even one that clones
     /// are using, but no other folder that has files in it.
-    pub fn save_folder(&mut self, path: impl AsRef<Path>) -> Result<SaveReport> {
+    pub fn snapshot(&mut self, path: impl AsRef<Path>) -> Result<SnapshotReport> {
         self.save_folder_over(path.as_ref(), None)
     }
 
-    /// As [`Self::save_folder`], but with only the RAM that differs from the snapshot folder
+    /// As [`Self::snapshot`], but with only the RAM that differs from the snapshot folder
     /// `parent`, which must then stay where it is, relative to the diff.
-    pub fn save_diff_folder(
+    pub fn snapshot_diff(
         &mut self,
         path: impl AsRef<Path>,
         parent: impl AsRef<Path>,
-    ) -> Result<SaveReport> {
+    ) -> Result<SnapshotReport> {
         self.save_folder_over(path.as_ref(), Some(Chain::open(parent.as_ref())?))
     }
 
-    fn save_folder_over(&mut self, path: &Path, parent: Option<Chain>) -> Result<SaveReport> {
-        let mut folder = FolderWriter::create(path)?;
-        let (state, memory) = folder.add_state_and_memory(parent.as_ref(), self.ram.pages())?;
+    fn save_folder_over(&mut self, path: &Path, parent: Option<Chain>) -> Result<SnapshotReport> {
+        let mut folder = FolderWriter::create(path).map_err(Error::of_target)?;
+        let (state, memory) = folder
+            .add_state_and_memory(parent.as_ref(), self.ram.pages())
+            .map_err(Error::of_target)?;
         let mut layers = ById::new();
         for (DriveConfig { id, .. }, base) in self.bases()? {
             let layer = folder.add_disk(&id, &base)?;
@@ -56,11 +59,11 @@ impl Machine {
     ///
     /// Older files at these paths are replaced, never changed, and only once the new ones are
     /// whole. If the process dies between the renames, the state file is refused on restore.
-    pub fn save_files(
+    pub fn snapshot_to_files(
         &mut self,
         state: impl AsRef<Path>,
         memory: impl AsRef<Path>,
-    ) -> Result<SaveReport> {
+    ) -> Result<SnapshotReport> {
         let (loose, files) = self.create_loose_files(state.as_ref(), memory.as_ref())?;
         let (report, _) = self.save(&files, &mut |_| Ok(()))?;
         loose.publish()?;
@@ -93,12 +96,12 @@ impl Machine {
         state_path: &Path,
         memory: &Path,
     ) -> Result<(LooseFiles, SnapshotFiles)> {
-        let (mut loose, state) = LooseFiles::create(state_path)?;
-        let (memory, mut layers) = (loose.add(memory)?, ById::new());
+        let (mut loose, state) = LooseFiles::create(state_path).map_err(Error::of_target)?;
+        let (memory, mut layers) = (loose.add(memory).map_err(Error::of_target)?, ById::new());
         for (drive, _) in self.bases()? {
             let path = layer_path(state_path, &drive.id);
             let base_name = backing_name(&path, &drive.path).to_string_lossy().into();
-            layers.insert(drive.id, (loose.add(&path)?, base_name));
+            layers.insert(drive.id, (loose.add(&path).map_err(Error::of_target)?, base_name));
         }
         Ok((loose, SnapshotFiles { state, memory, layers, parent: None, will_be_synced: true }))
     }

@@ -65,7 +65,7 @@ impl Witness {
     pub(crate) fn why_disconnected(&self) -> Option<Error> {
         let reason = self.reason(TEARDOWN)?;
         let message = self.message(&reason);
-        Some(match Exit::displayed_as(headline(&reason)) {
+        Some(match guest_exit(headline(&reason)) {
             Some(exit) => Error::GuestEnded { exit, message },
             None => Error::Failed(message),
         })
@@ -97,7 +97,7 @@ impl Witness {
 /// The error for a sandbox that ended, for this reason, before it took commands.
 pub(crate) fn did_not_start(reason: &str, hint: &str) -> Error {
     let message = format!("the sandbox did not start: {reason}{hint}");
-    match Exit::displayed_as(headline(reason)) {
+    match guest_exit(headline(reason)) {
         None if headline(reason) == NO_ANSWER => Error::StartTimedOut(message),
         // The agent reboots if it cannot set the guest up, as when a driver is missing.
         None | Some(Exit::Reboot) => Error::Failed(message),
@@ -107,4 +107,11 @@ pub(crate) fn did_not_start(reason: &str, hint: &str) -> Error {
 
 fn headline(reason: &str) -> &str {
     reason.split_once(CONSOLE_FOLLOWS).map_or(reason, |(headline, _)| headline)
+}
+
+/// The guest's own way out, if that is what the monitor's last line says.
+fn guest_exit(line: &str) -> Option<Exit> {
+    let status = line.rsplit(' ').next()?.parse().ok().map(Exit::Status);
+    let plain = [Exit::PowerOff, Exit::Reboot, Exit::TripleFault, Exit::Panic];
+    plain.into_iter().chain(status).find(|exit| exit.to_string() == line)
 }

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use calve_image::{Cache, Image, Phase};
 use calve_machine::BootConfig;
+use calve_machine::internal::cpu::CpuConfig;
 use calve_snapshot::chain::Chain;
 use calve_snapshot::folder;
 use calve_snapshot::memory::{self, Extent};
@@ -311,7 +312,10 @@ impl<'a> Plan<'a> {
             manifest: self.manifest.clone(),
             start: match self.extents.clone() {
                 Some(extents) => Start::Restore { extents, prefetches: builder.prefetches },
-                None => Start::Boot { command_line: command_line.join(" "), cpu: builder.cpu },
+                None => Start::Boot {
+                    command_line: command_line.join(" "),
+                    cpu: CpuConfig { baseline: builder.cpu, ..CpuConfig::default() },
+                },
             },
             detours: self.detours,
             shows_console: builder.shows_console,

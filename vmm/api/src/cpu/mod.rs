@@ -3,7 +3,7 @@
 mod modifiers;
 mod templates;
 
-use calve_machine::cpu::CpuConfig;
+use calve_machine::internal::cpu::CpuConfig;
 use calve_machine::{BootConfig, Host, Machine, Snapshot};
 pub(crate) use modifiers::{Modifiers, ModifiersOrPath};
 use serde_json::Value;

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::path::PathBuf;
 
-use calve_machine::cpu::{Bits, CpuConfig, CpuidEdit};
+use calve_machine::internal::cpu::{Bits, CpuConfig, CpuidEdit};
 use serde::Deserialize;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{Deserializer, MapAccess, Visitor};

@@ -1,7 +1,7 @@
 //! The values of `cpu_template`: each makes a few models of CPU pass for an older one.
 
 use calve_machine::Host;
-use calve_machine::cpu::{Bits, CpuConfig, CpuidEdit};
+use calve_machine::internal::cpu::{Bits, CpuConfig, CpuidEdit};
 use serde::Deserialize;
 
 use crate::fault::{Result, ensure};

@@ -6,7 +6,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
-use calve_machine::{Attachments, DriveConfig, Tap, backing_name};
+use calve_machine::internal::backing_name;
+use calve_machine::{Attachments, DriveConfig, Tap};
 use rustix::fs::OFlags;
 
 use crate::fault::{Fault, Result};

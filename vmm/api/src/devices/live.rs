@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use calve_machine::{BalloonConfig, DeviceConfig, Hinting, Machine};
+use calve_machine::internal::Hinting;
+use calve_machine::{BalloonConfig, DeviceConfig, Machine};
 use rustix::fs::OFlags;
 use serde_json::{Value, json};
 

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use calve_machine::{DeviceConfig, DeviceCounters, Exit, Machine};
+use calve_machine::internal::DeviceCounters;
+use calve_machine::{DeviceConfig, Exit, Machine};
 
 /// Counts since the process began, by their paths in a line, such as `block/read_agg/sum_us`.
 #[derive(Clone, Default)]

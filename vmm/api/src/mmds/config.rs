@@ -2,7 +2,8 @@
 
 use std::net::Ipv4Addr;
 
-use calve_machine::{DeviceConfig, metadata};
+use calve_machine::DeviceConfig;
+use calve_machine::internal::metadata;
 use serde::{Deserialize, Serialize};
 
 use super::Mmds;

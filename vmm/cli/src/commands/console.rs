@@ -20,7 +20,9 @@ pub(super) fn run(args: &Args, kernel: &Path) -> Result<u8> {
     let command_line: Vec<_> = defaults.chain(args.append.iter().map(String::as_str)).collect();
     let config = match args.firmware {
         Some(_) => BootConfig::from_firmware(open("firmware", kernel)?),
-        None => BootConfig::new(open("kernel", kernel)?).command_line(command_line.join(" ")),
+        None => {
+            BootConfig::from_kernel(open("kernel", kernel)?).command_line(command_line.join(" "))
+        }
     };
     let mut config = config.pci(args.devices.pci).vcpus(args.cpus).memory_mib(args.mem);
     config = args.cpu.into_iter().fold(config, BootConfig::cpu);

@@ -6,7 +6,7 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use calve_machine::cpu::{Component, Cpu};
+use calve_machine::internal::cpu::{Component, Cpu};
 use calve_machine::{CpuFeatures, Host};
 use serde::{Deserialize, Serialize};
 

@@ -8,9 +8,10 @@ use std::os::unix::net::{UnixListener, UnixStream};
 
 use calve_devices::virtio::{FrameStream, Link, TAP_IOCTLS};
 use calve_jailer::{Cgroup, Jail, Root};
+use calve_machine::internal::{SnapshotFiles, Stage};
 use calve_machine::{
     Attachments, BootConfig, DeviceConfig, DriveConfig, Host, Machine, NetConfig, Snapshot,
-    SnapshotFiles, Stage, VsockConfig,
+    VsockConfig,
 };
 use calve_snapshot::folder;
 use calve_snapshot::memory::{Image, Stream, Userfault};
@@ -200,7 +201,7 @@ fn build(
             attachments.disk(ROOT, next_file()?, &base_name).disk_overlay(ROOT, overlay, base_name);
     }
     let (command_line, cpu) = match &orders.start {
-        Start::Boot { command_line, cpu } => (command_line, *cpu),
+        Start::Boot { command_line, cpu } => (command_line, cpu.clone()),
         Start::Restore { extents, prefetches } => {
             if orders.manifest.has_disk {
                 attachments = attachments.disk_layer(ROOT, next_file()?);
@@ -227,8 +228,8 @@ fn build(
         Some(DeviceConfig::Vsock(vsock)),
     ];
     let config =
-        BootConfig::new(next_file()?).vcpus(manifest.vcpus).memory_mib(manifest.memory_mib);
-    let config = cpu.into_iter().fold(config, BootConfig::cpu).pci(orders.detours.uses_pci);
+        BootConfig::from_kernel(next_file()?).vcpus(manifest.vcpus).memory_mib(manifest.memory_mib);
+    let config = config.cpu_config(cpu).pci(orders.detours.uses_pci);
     let config = files.fold(config.command_line(command_line), BootConfig::initrd);
     Machine::boot(
         host,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use calve_machine::metadata::{Answer, Config, Event, MAX_REQUEST_LEN, Server};
+use calve_machine::internal::metadata::{Answer, Config, Event, MAX_REQUEST_LEN, Server};
 use httparse::{Header, Request, Status};
 use serde_json::Value;
 
