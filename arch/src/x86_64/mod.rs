@@ -9,6 +9,8 @@ mod cpuid;
 pub(crate) mod debug;
 mod dirty;
 mod firmware;
+#[cfg(test)]
+mod fuzz;
 mod ioctls;
 mod mapped;
 mod msr;

@@ -34,10 +34,8 @@ pub(super) fn zero_page(
     });
     hdr.type_of_loader = UNREGISTERED_LOADER;
     hdr.cmd_line_ptr = COMMAND_LINE as u32;
-    if let Some(initrd) = initrd {
-        hdr.ramdisk_image = initrd.start as u32;
-        hdr.ramdisk_size = (initrd.end - initrd.start) as u32;
-    }
+    let Range { start, end } = initrd.unwrap_or_default();
+    (hdr.ramdisk_image, hdr.ramdisk_size, hdr.setup_data) = (start as u32, (end - start) as u32, 0);
     let mut params = boot_params { hdr, acpi_rsdp_addr: ACPI_TABLES, ..Default::default() };
     for (addr, size, r#type) in memory_map(board) {
         params.e820_table[usize::from(params.e820_entries)] =

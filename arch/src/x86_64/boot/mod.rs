@@ -3,15 +3,18 @@
 mod entry;
 mod info;
 mod kernel;
+mod source;
+#[cfg(test)]
+mod tests;
 
 use std::fs::File;
-use std::io::Seek;
 use std::ops::Range;
 
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 pub(super) use self::entry::Entry;
 use self::kernel::Kernel;
+use self::source::Source;
 use super::acpi;
 use super::board::{ACPI_TABLES, Board};
 use crate::Boot;
@@ -31,9 +34,10 @@ const PVM_GUEST_ARGUMENT: &str = "calve.pvm_guest";
 
 pub(super) fn load(board: &Board, memory: &GuestMemoryMmap, boot: &Boot<'_>) -> Result<Entry> {
     let low_ram_end = board.ram[0].end;
-    let kernel = Kernel::load(memory, boot.kernel, low_ram_end)?;
+    let source = kernel::open(boot.kernel, low_ram_end)?;
+    let kernel = Kernel::load(&source, memory, low_ram_end)?;
     if boot.on_pvm {
-        check_runs_on_pvm(&kernel, boot)?;
+        check_runs_on_pvm(kernel.linux_release(&source), boot)?;
     }
     write_command_line(memory, boot.command_line, kernel.command_line_limit)?;
     let room = kernel.end..low_ram_end.min(kernel.initrd_limit);
@@ -55,10 +59,10 @@ fn write_low(memory: &GuestMemoryMmap, address: u64, bytes: &[u8]) {
     memory.write_slice(bytes, GuestAddress(address)).expect("every board has the first MiB");
 }
 
-fn check_runs_on_pvm(kernel: &Kernel, boot: &Boot<'_>) -> Result<()> {
+fn check_runs_on_pvm(release: Option<String>, boot: &Boot<'_>) -> Result<()> {
     let is_vouched_for =
         boot.command_line.split_whitespace().any(|word| word == PVM_GUEST_ARGUMENT);
-    match kernel.linux_release(boot.kernel) {
+    match release {
         Some(release) if !is_vouched_for && !release.contains("pvm") => {
             Err(Error::Unsupported(format!(
                 "Linux {release:?} cannot run here: this host's KVM is PVM, a software backend on \
@@ -82,19 +86,16 @@ fn write_command_line(memory: &GuestMemoryMmap, text: &str, limit: usize) -> Res
             "the kernel command line has {len} bytes, and this kernel takes at most {limit}"
         )));
     }
-    // Fresh RAM supplies the terminator.
-    write_low(memory, COMMAND_LINE, text.as_bytes());
+    write_low(memory, COMMAND_LINE, &[text.as_bytes(), &[0]].concat());
     Ok(())
 }
 
 /// Loads the initrd at the top of `room`, out of the way of a kernel that unpacks itself.
-fn load_initrd(memory: &GuestMemoryMmap, mut file: &File, room: Range<u64>) -> Result<Range<u64>> {
+fn load_initrd(memory: &GuestMemoryMmap, file: &File, room: Range<u64>) -> Result<Range<u64>> {
     const OPERATION: &str = "read the initrd";
-    let metadata = file.metadata().during(OPERATION)?;
-    if !metadata.is_file() {
-        return Err(Error::Config("the initrd is not a regular file".into()));
-    }
-    let len = metadata.len();
+    let source = Source::of(file).during(OPERATION)?;
+    let source = source.ok_or_else(|| Error::Config("the initrd is not a regular file".into()))?;
+    let len = source.len();
     let start = room.end.saturating_sub(len) & !0xfff;
     if start < room.start {
         return Err(Error::Config(format!(
@@ -103,10 +104,6 @@ fn load_initrd(memory: &GuestMemoryMmap, mut file: &File, room: Range<u64>) -> R
             room.end.saturating_sub(room.start),
         )));
     }
-    file.rewind().during(OPERATION)?;
-    if len > 0 {
-        let read = memory.read_exact_volatile_from(GuestAddress(start), &mut file, len as usize);
-        read.map_err(std::io::Error::other).during(OPERATION)?;
-    }
+    source.copy(0..len, memory, start).during(OPERATION)?;
     Ok(start..start + len)
 }
