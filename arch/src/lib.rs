@@ -10,6 +10,7 @@ mod raw;
 mod x86_64;
 
 use std::fs::File;
+use std::slice::{Chunks, ChunksMut};
 
 pub use error::{Error, Result};
 #[cfg(target_arch = "x86_64")]
@@ -76,14 +77,12 @@ pub struct Slot {
 /// Why a vCPU came back from the guest.
 #[derive(Debug)]
 pub enum VcpuExit<'a> {
-    /// The guest reads from a device, and expects the data to be filled in.
-    Read(Space, u64, &'a mut [u8]),
-    /// The guest writes to a device.
-    Write(Space, u64, &'a [u8]),
-    /// A signal or `finish_only` stopped it. No access is left half done.
+    /// The guest reads from a device, and expects the data of each access to be filled in.
+    Read(Space, u64, ChunksMut<'a, u8>),
+    /// The guest writes to a device. A string instruction can make several accesses in one exit.
+    Write(Space, u64, Chunks<'a, u8>),
+    /// A signal, `finish_only` or KVM stopped it, and it can run again. No access is left half done.
     Interrupted,
-    /// There is nothing to do but run it again.
-    Again,
     /// It met something that a debugger asked to stop at.
     Trap(Trap),
     /// The guest faulted while it could not handle faults.

@@ -100,6 +100,18 @@ fn a_rom_starts_at_its_end_and_cannot_be_written() -> Result<()> {
 }
 
 #[test]
+fn a_string_instruction_makes_one_access_for_each_item() -> Result<()> {
+    require!(Kvm);
+    let desk = Desk::new()?;
+    // mov cl, 3; mov dx, 0x402; rep insw; out 0xf4, al
+    let code = b"\xb1\x03\xba\x02\x04\xf3\x6d\xe6\xf4\0\0\0\0\0\0\0";
+    desk.scratch.file("rom", [&[0; 4080][..], code].concat())?;
+    let trace = desk.exits_with(0, "calve run --timeout 1m --firmware rom --trace-exits")?.stderr;
+    assert_eq!(trace.matches("port read  0x402 0xe9e9\n").count(), 3, "{trace}");
+    Ok(())
+}
+
+#[test]
 fn what_is_no_rom_or_has_no_use_is_refused() -> Result<()> {
     require!(Kvm);
     let desk = Desk::with_probe()?;

@@ -85,6 +85,18 @@ fn msrs_survive_whether_or_not_kvm_lists_them() -> Result<()> {
 }
 
 #[test]
+fn a_restore_leaves_alone_the_ram_in_which_the_guest_once_asked_for_the_wall_clock() -> Result<()> {
+    require!(Kvm);
+    let scratch = Scratch::new()?;
+    let mut vm = scratch.boot_probe(1, 32)?;
+    vm.ask("wrmsr 0x4b564d00 0x1000000")?;
+    assert_ne!(vm.ask("peek 0x1000000")?, 0);
+    vm.ask("poke 0x1000000 7")?;
+    assert_eq!(scratch.restore(&scratch.save(&mut vm)?)?.ask("peek 0x1000000")?, 7);
+    Ok(())
+}
+
+#[test]
 fn no_port_or_mmio_value_is_lost_to_a_snapshot() -> Result<()> {
     require!(Kvm);
     let (scratch, mut random) = (Scratch::new()?, fastrand::Rng::with_seed(2));

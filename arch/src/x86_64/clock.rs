@@ -64,9 +64,11 @@ impl SavedClock {
         let ticks = i128::from(passed_ns) * i128::from(self.tsc_khz) / 1_000_000;
         let tsc = self.tsc.wrapping_add(ticks as u64);
         let Ok(current_offset) = tsc_offset(vcpus[0]) else {
-            // Before Linux 5.16, KVM keeps counters in step if they are given equal values.
-            let msr = [Msr { index: msr::TSC, value: tsc }];
-            return vcpus.iter().try_for_each(|vcpu| msr::write(vcpu, &msr)).map(|()| 0);
+            // Before Linux 5.16, a value within a second of the last one written is taken to mean
+            // "keep in step". So the vCPUs agree, but a young guest would get the 0 of a new vCPU.
+            let set = |vcpu, value| msr::write(vcpu, &[Msr { index: msr::TSC, value }]);
+            set(vcpus[0], tsc.wrapping_add(1 << 48))?;
+            return vcpus.iter().try_for_each(|vcpu| set(vcpu, tsc)).map(|()| 0);
         };
         let offset = current_offset.wrapping_add(tsc).wrapping_sub(current_tsc);
         vcpus.iter().zip(&self.tsc_leads).try_for_each(|(vcpu, &lead)| {

@@ -3,6 +3,7 @@
 use kvm_bindings::{KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
 use kvm_ioctls::{Cap, Kvm, VcpuFd};
 
+use super::cpu::CpuFeatures;
 use crate::error::{During, Result};
 
 pub(super) const EAX: usize = 0;
@@ -32,36 +33,52 @@ pub(super) fn registers_mut(entry: &mut kvm_cpuid_entry2) -> [&mut u32; 4] {
     [&mut entry.eax, &mut entry.ebx, &mut entry.ecx, &mut entry.edx]
 }
 
-/// The features that KVM offers, less those whose state a snapshot does not hold.
+/// Features whose state a snapshot does not hold. Only `KVM_GET_ONE_REG` gives the pointer of a
+/// shadow stack.
+pub(super) const NEVER_SAVED: &str = "vmx svm sgx shstk";
+
+/// The features that KVM offers, less those that would not work or not outlast a snapshot.
 pub(super) fn offered(kvm: &Kvm) -> Result<Vec<kvm_cpuid_entry2>> {
-    const VMX: u32 = 1 << 5;
-    const PERFORMANCE_CAPABILITIES: u32 = 1 << 15;
+    let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).during("read KVM's CPUID")?;
+    let mut table = supported.as_slice().to_vec();
+    make_usable(&mut table, kvm.check_extension(Cap::TscDeadlineTimer));
+    Ok(table)
+}
+
+fn make_usable(table: &mut [kvm_cpuid_entry2], has_tsc_deadline: bool) {
     const TSC_DEADLINE: u32 = 1 << 24;
     const HYPERVISOR: u32 = 1 << 31;
-    const SGX: u32 = 1 << 2;
-    const SVM: u32 = 1 << 2;
-    const CORE_PERFORMANCE_COUNTERS: u32 = 1 << 23;
+    const TILE_CONFIG: u32 = 1 << 17;
+    const TILE_DATA: u32 = 1 << 18;
 
-    let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).during("read KVM's CPUID")?;
-    let mut entries = supported.as_slice().to_vec();
-    for entry in &mut entries {
-        match entry.function {
-            1 => {
-                entry.ecx = entry.ecx & !(VMX | PERFORMANCE_CAPABILITIES) | HYPERVISOR;
-                if kvm.check_extension(Cap::TscDeadlineTimer) {
-                    entry.ecx |= TSC_DEADLINE;
-                }
-            }
-            7 if entry.index == 0 => entry.ebx &= !SGX,
-            0x8000_0001 => entry.ecx &= !(SVM | CORE_PERFORMANCE_COUNTERS),
+    CpuFeatures::known(NEVER_SAVED).hide(table);
+    CpuFeatures::known("sgx_lc pdcm dts dtes64 perfctr_core").hide(table);
+    // A process gets the tiles only by asking with `arch_prctl`. Otherwise KVM still lists AMX
+    // and, before Linux 6.4, the tiles' configuration, with which a Linux guest dies at XSETBV.
+    let has_tiles = find(table, 0xd, 0).is_some_and(|entry| entry.eax & TILE_DATA != 0);
+    if !has_tiles {
+        CpuFeatures::known("amx_tile amx_int8 amx_bf16 amx_fp16 amx_complex").hide(table);
+    }
+    for entry in table {
+        let kvm_cpuid_entry2 { function, index, .. } = *entry;
+        let mut clear = || registers_mut(entry).into_iter().for_each(|register| *register = 0);
+        match (function, index) {
+            (1, _) => entry.ecx |= HYPERVISOR | if has_tsc_deadline { TSC_DEADLINE } else { 0 },
+            (0xd, 0) if !has_tiles => entry.eax &= !TILE_CONFIG,
+            (0xd, 17) | (0x1d | 0x1e, _) if !has_tiles => clear(),
             // Performance monitoring, SGX and nested SVM.
-            0xa | 0x12 | 0x8000_000a | 0x8000_0022 => {
-                (entry.eax, entry.ebx, entry.ecx, entry.edx) = (0, 0, 0, 0);
-            }
+            (0xa | 0x12 | 0x8000_000a | 0x8000_0022, _) => clear(),
             _ => {}
         }
     }
-    Ok(entries)
+}
+
+/// Whether KVM would let the guest run guests. It heeds no subleaf for these bits.
+pub(super) fn allows_nesting(entry: &kvm_cpuid_entry2) -> bool {
+    const VMX: u32 = 1 << 5;
+    const SVM: u32 = 1 << 2;
+    entry.function == 1 && entry.ecx & VMX != 0
+        || entry.function == 0x8000_0001 && entry.ecx & SVM != 0
 }
 
 /// What a vCPU really shows. PVM adds the features that it has no way to hide from ring 3.
@@ -132,4 +149,28 @@ fn topology_levels(leaf: u32, id: u32, threads: u32, count: u32) -> [kvm_cpuid_e
         ..Default::default()
     };
     [level(0, 1, threads), level(1, 2, count), level(2, 0, 0)]
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use super::*;
+
+    pub(in crate::x86_64) fn entry(leaf: (u32, u32, [u32; 4])) -> kvm_cpuid_entry2 {
+        let (function, index, [eax, ebx, ecx, edx]) = leaf;
+        kvm_cpuid_entry2 { function, index, flags: 1, eax, ebx, ecx, edx, padding: [0; 3] }
+    }
+
+    #[test]
+    fn amx_is_offered_whole_or_not_at_all_and_what_is_not_saved_never() {
+        for (listed, kept) in [(0x2_02e7, 0x2e7), (0x2e7, 0x2e7), (0x6_02e7, 0x6_02e7)] {
+            let all = [1, 7, 0x1d, 0x8000_0001].map(|leaf| entry((leaf, 0, [!0; 4])));
+            let mut table = [&all[..], &[entry((0xd, 0, [listed, 0, 0, 0]))]].concat();
+            make_usable(&mut table, true);
+            let (features, has_tiles) = (CpuFeatures::of(&table), kept != 0x2e7);
+            assert_eq!(find(&table, 0xd, 0).unwrap().eax, kept);
+            assert_eq!(features.has("amx_tile"), has_tiles);
+            assert_eq!(find(&table, 0x1d, 0).unwrap().eax != 0, has_tiles);
+            assert!(!features.has("shstk") && !table.iter().any(allows_nesting));
+        }
+    }
 }

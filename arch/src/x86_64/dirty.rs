@@ -6,7 +6,7 @@
 use calve_snapshot::memory::{PAGE_SIZE, PageSet, pages_at};
 use kvm_bindings::{
     KVM_CAP_MANUAL_DIRTY_LOG_PROTECT2, KVM_DIRTY_LOG_INITIALLY_SET,
-    KVM_DIRTY_LOG_MANUAL_PROTECT_ENABLE, kvm_clear_dirty_log, kvm_enable_cap,
+    KVM_DIRTY_LOG_MANUAL_PROTECT_ENABLE, kvm_clear_dirty_log,
 };
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use vmm_sys_util::ioctl::ioctl_with_ref;
@@ -25,12 +25,8 @@ impl Vm {
             return self.set_memory_slots(false);
         }
         let flags = KVM_DIRTY_LOG_MANUAL_PROTECT_ENABLE | KVM_DIRTY_LOG_INITIALLY_SET;
-        let manual = kvm_enable_cap {
-            cap: KVM_CAP_MANUAL_DIRTY_LOG_PROTECT2,
-            args: [flags.into(), 0, 0, 0],
-            ..Default::default()
-        };
-        self.fd.enable_cap(&manual).during("take over the log of written pages")?;
+        (self.enable(KVM_CAP_MANUAL_DIRTY_LOG_PROTECT2, flags))
+            .during("take over the log of written pages")?;
         self.set_memory_slots(true)?;
         self.written(true).map(drop)
     }

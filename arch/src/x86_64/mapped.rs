@@ -11,6 +11,7 @@ use vm_memory::MmapRegion;
 
 use super::Vm;
 use super::board::HOLE;
+use super::vm::check_addressable;
 use crate::error::{During, Result};
 
 /// KVM's slots below this are left to RAM and the board.
@@ -39,6 +40,7 @@ impl Vm {
         read_only: bool,
     ) -> Result<()> {
         const OPERATION: &str = "map a file into the guest";
+        check_addressable(addresses.end)?;
         let len = addresses.end.saturating_sub(addresses.start);
         let access = libc::PROT_READ | if read_only { 0 } else { libc::PROT_WRITE };
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;

@@ -19,14 +19,16 @@ const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
 const MTRRS: [RangeInclusive<u32>; 5] =
     [0x200..=0x20f, 0x250..=0x250, 0x258..=0x259, 0x268..=0x26f, 0x2ff..=0x2ff];
 
-/// Registers of features that the guest is not offered, which would only tie it to this host.
-const NOT_OFFERED: [RangeInclusive<u32>; 13] = [
+/// Most are of features that the guest is not offered, and would only tie it to this host.
+const NOT_SAVED: &[RangeInclusive<u32>] = &[
     // Performance counters: Intel's, then AMD's.
     0xc1..=0xc8,
     0x186..=0x18d,
     0x309..=0x30c,
     0x345..=0x345,
     0x38d..=0x390,
+    0x3f1..=0x3f2,
+    0x600..=0x600,
     0xc001_0000..=0xc001_0007,
     0xc001_0200..=0xc001_020b,
     0xc000_0300..=0xc000_0303,
@@ -34,8 +36,14 @@ const NOT_OFFERED: [RangeInclusive<u32>; 13] = [
     0x480..=0x493,
     0xc000_0104..=0xc000_0104,
     0xc001_0117..=0xc001_0117,
+    // System management mode, which a kernel can be built without.
+    0x34..=0x34,
+    0x9e..=0x9e,
     // Hyper-V.
     0x4000_0000..=0x4000_01ff,
+    // Writing these makes KVM put the wall clock in RAM, which may have another use by now.
+    0x11..=0x11,
+    0x4b56_4d00..=0x4b56_4d00,
     // The TSC is saved with the clocks.
     TSC..=TSC,
 ];
@@ -76,7 +84,7 @@ pub(super) fn saved_indices(kvm: &Kvm, vcpu: &VcpuFd, shown: CpuFeatures) -> Res
     let listed = kvm.get_msr_index_list().during("read KVM's list of MSRs")?;
     let mut candidates: Vec<_> = (MTRRS.into_iter().flatten())
         .chain(listed.as_slice().iter().copied())
-        .filter(|index| !NOT_OFFERED.iter().any(|range| range.contains(index)))
+        .filter(|index| !NOT_SAVED.iter().any(|range| range.contains(index)))
         .filter(|&index| index != ARCH_CAPABILITIES || shown.has("arch_capabilities"))
         .collect();
     let mut accepted = Vec::new();

@@ -2,8 +2,9 @@
 
 use calve_snapshot::Section;
 use kvm_bindings::{
-    CpuId, KVM_INTERNAL_ERROR_EMULATION, Xsave, kvm_cpuid_entry2, kvm_debugregs, kvm_lapic_state,
-    kvm_mp_state, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
+    CpuId, KVM_EXIT_INTERNAL_ERROR, KVM_INTERNAL_ERROR_EMULATION, Xsave, kvm_cpuid_entry2,
+    kvm_debugregs, kvm_lapic_state, kvm_mp_state, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs,
+    kvm_xsave,
 };
 use kvm_ioctls::{Cap, VcpuExit as KvmExit, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
@@ -62,13 +63,26 @@ impl Vcpu {
 
     /// Runs the guest until it needs the monitor. With `finish_only`, KVM just completes the
     /// access behind the last exit, which a saved state could not describe half done.
+    #[allow(unsafe_code)]
     pub fn run(&mut self, finish_only: bool) -> VcpuExit<'_> {
         self.fd.set_kvm_immediate_exit(finish_only.into());
+        // kvm-ioctls runs the accesses to a port together, and does not tell their size.
+        let exit = &raw const self.fd.get_kvm_run().__bindgen_anon_1;
+        // SAFETY: The page lasts as long as the vCPU, and a port's data lies beyond the union.
+        let size = || usize::from(unsafe { (&raw const (*exit).io.size).read_volatile() }).max(1);
         match self.fd.run() {
-            Ok(KvmExit::IoIn(port, data)) => VcpuExit::Read(Space::Port, port.into(), data),
-            Ok(KvmExit::IoOut(port, data)) => VcpuExit::Write(Space::Port, port.into(), data),
-            Ok(KvmExit::MmioRead(address, data)) => VcpuExit::Read(Space::Memory, address, data),
-            Ok(KvmExit::MmioWrite(address, data)) => VcpuExit::Write(Space::Memory, address, data),
+            Ok(KvmExit::IoIn(port, data)) => {
+                VcpuExit::Read(Space::Port, port.into(), data.chunks_mut(size()))
+            }
+            Ok(KvmExit::IoOut(port, data)) => {
+                VcpuExit::Write(Space::Port, port.into(), data.chunks(size()))
+            }
+            Ok(KvmExit::MmioRead(address, data)) => {
+                VcpuExit::Read(Space::Memory, address, data.chunks_mut(usize::MAX))
+            }
+            Ok(KvmExit::MmioWrite(address, data)) => {
+                VcpuExit::Write(Space::Memory, address, data.chunks(usize::MAX))
+            }
             Ok(KvmExit::Debug(trap)) => VcpuExit::Trap(Trap(trap)),
             Ok(KvmExit::Shutdown) => VcpuExit::TripleFault,
             Ok(KvmExit::MemoryFault { .. }) => VcpuExit::MemoryFault,
@@ -78,9 +92,9 @@ impl Vcpu {
             }
             Ok(other) => VcpuExit::Failed(format!("KVM stopped the guest with {other:?}")),
             Err(error) => match error.errno() {
-                libc::EINTR => VcpuExit::Interrupted,
-                libc::EAGAIN => VcpuExit::Again,
-                libc::EFAULT => VcpuExit::MemoryFault,
+                // The second follows an INIT, or means that KVM cannot start its own thread.
+                libc::EINTR | libc::EAGAIN => VcpuExit::Interrupted,
+                libc::EFAULT | libc::EHWPOISON => VcpuExit::MemoryFault,
                 _ => VcpuExit::Failed(format!("KVM cannot run the guest: {error}")),
             },
         }
@@ -92,13 +106,16 @@ impl Vcpu {
         let run = self.fd.get_kvm_run();
         // SAFETY: Every member of the union is plain integers.
         let suberror = unsafe { run.__bindgen_anon_1.internal.suberror };
-        let is_emulation = run.exit_reason == kvm_bindings::KVM_EXIT_INTERNAL_ERROR
-            && suberror == KVM_INTERNAL_ERROR_EMULATION;
-        let reason =
-            if is_emulation { "KVM cannot emulate the guest's instruction" } else { reason };
+        let reason = match (run.exit_reason, suberror) {
+            (KVM_EXIT_INTERNAL_ERROR, KVM_INTERNAL_ERROR_EMULATION) => {
+                "KVM cannot emulate the guest's instruction".into()
+            }
+            (KVM_EXIT_INTERNAL_ERROR, _) => format!("{reason} of kind {suberror}"),
+            _ => reason.into(),
+        };
         match self.fd.get_regs() {
             Ok(regs) => format!("{reason} at {:#x}", regs.rip),
-            Err(_) => reason.into(),
+            Err(_) => reason,
         }
     }
 

@@ -1,14 +1,17 @@
 //! A KVM virtual machine: memory slots, interrupt controllers and vCPUs, new or restored.
 
+use std::io::ErrorKind;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use calve_snapshot::{Section, StateReader, StateWriter};
 use kvm_bindings::{
-    KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_MEM_LOG_DIRTY_PAGES,
-    KVM_PIT_SPEAKER_DUMMY, kvm_ioeventfd, kvm_ioeventfd_flag_nr_datamatch, kvm_irqchip,
-    kvm_pit_config, kvm_pit_state2, kvm_userspace_memory_region,
+    KVM_API_VERSION, KVM_CAP_PMU_CAPABILITY, KVM_CAP_X86_NOTIFY_VMEXIT, KVM_IRQCHIP_IOAPIC,
+    KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_MEM_LOG_DIRTY_PAGES, KVM_PIT_SPEAKER_DUMMY,
+    KVM_PMU_CAP_DISABLE, KVM_X86_NOTIFY_VMEXIT_ENABLED, kvm_enable_cap, kvm_ioeventfd,
+    kvm_ioeventfd_flag_nr_datamatch, kvm_irqchip, kvm_pit_config, kvm_pit_state2,
+    kvm_userspace_memory_region,
 };
 use kvm_ioctls::{Cap, Kvm, VmFd};
 use serde::{Deserialize, Serialize};
@@ -28,6 +31,10 @@ use crate::{Boot, Start};
 
 /// Checks that this KVM has everything that calve uses.
 pub fn check_kvm(kvm: &Kvm) -> Result<()> {
+    let version = kvm.get_api_version();
+    if version != KVM_API_VERSION as i32 {
+        return Err(Error::Unsupported(format!("this KVM's interface is version {version}")));
+    }
     // The first came in Linux 4.11, after all else. A kernel's config or CPU can lack the others.
     let needed = [Cap::ImmediateExit, Cap::PitState2, Cap::Xcrs];
     match needed.into_iter().find(|&capability| !kvm.check_extension(capability)) {
@@ -90,6 +97,18 @@ impl SavedVm {
         &self.cpu.config
     }
 
+    /// KVM's own refusals do not say what is missing, nor that trying again is no use.
+    pub(super) fn explain(&self, error: Error, kvm: &Kvm) -> Error {
+        self.check_host(kvm).err().unwrap_or_else(|| match &error {
+            Error::Io { cause, .. } if cause.kind() == ErrorKind::InvalidInput => {
+                Error::Unsupported(format!(
+                    "{error}; the snapshot is from a newer kernel than this host's, or is forged"
+                ))
+            }
+            _ => error,
+        })
+    }
+
     /// Fails with every reason why this host cannot run it. This takes milliseconds.
     pub fn check_host(&self, kvm: &Kvm) -> Result<()> {
         let (cpu, tsc) = Cpu::of_host(kvm)?;
@@ -124,11 +143,13 @@ impl Vm {
         memory: &GuestMemoryMmap,
         start: &Start<'_>,
     ) -> Result<(Arc<Self>, Vec<Vcpu>)> {
+        board.ram.iter().try_for_each(|ram| check_addressable(ram.end))?;
         let (fd, cpu, files) = (create_vm(kvm)?, SavedCpu::default(), Default::default());
         let mut vm =
             Self { fd, memory: memory.clone(), board: board.clone(), cpu, rom: None, files };
-        // Memory comes first: after the irqchip, each slot waits milliseconds for a grace period.
+        vm.restrict();
         log::trace!("VM created");
+        // Memory comes first: after the irqchip, each slot waits milliseconds for a grace period.
         vm.set_memory_slots(false)?;
         vm.rom = vm.map_rom(start)?;
         log::trace!("memory given to KVM");
@@ -146,13 +167,24 @@ impl Vm {
                 }
                 vm.cpu = saved.cpu.moved_here();
                 let advance = if *advance_clock { saved.clock.age() } else { Duration::ZERO };
-                // KVM's own refusals do not say what is missing.
-                let explain = |error| saved.check_host(kvm).err().unwrap_or(error);
-                vm.restore(saved, advance).map_err(explain)?
+                vm.restore(saved, advance).map_err(|error| saved.explain(error, kvm))?
             }
         };
         log::trace!("vCPUs ready");
         Ok((Arc::new(vm), vcpus))
+    }
+
+    /// Takes from the guest what it should not have, if this KVM can.
+    fn restrict(&self) {
+        // On AMD, CPUID does not hide the oldest counters. No snapshot holds them.
+        let _ = self.enable(KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE);
+        // Otherwise a guest can keep an Intel core from ever taking an interrupt.
+        let _ = self.enable(KVM_CAP_X86_NOTIFY_VMEXIT, KVM_X86_NOTIFY_VMEXIT_ENABLED);
+    }
+
+    pub(super) fn enable(&self, cap: u32, flags: u32) -> std::io::Result<()> {
+        let request = kvm_enable_cap { cap, args: [flags.into(), 0, 0, 0], ..Default::default() };
+        Ok(self.fd.enable_cap(&request)?)
     }
 
     /// Sets the memory slots, with or without a log of the pages that the guest writes.
@@ -289,6 +321,25 @@ impl Vm {
     }
 }
 
+/// Checks that this CPU has the address bits for guest memory that ends at `end`.
+#[allow(unsafe_code, unused_unsafe)]
+pub(super) fn check_addressable(end: u64) -> Result<()> {
+    // Every CPU has 36, and the instruction traps if the host is itself a guest.
+    if end <= 1 << 36 {
+        return Ok(());
+    }
+    // SAFETY: Every x86-64 CPU has the instruction and the leaf.
+    let bits = unsafe { std::arch::x86_64::__cpuid(0x8000_0008) }.eax & 0xff;
+    if (end - 1).ilog2() < bits {
+        return Ok(());
+    }
+    Err(Error::Unsupported(format!(
+        "the guest's memory would end at {} GiB, and this CPU's {bits} address bits reach {} GiB",
+        end.div_ceil(1 << 30),
+        1_u64 << (bits - 30)
+    )))
+}
+
 /// KVM gives up if any signal arrives while it locks this process's mappings.
 pub(super) fn create_vm(kvm: &Kvm) -> Result<VmFd> {
     loop {
@@ -314,5 +365,17 @@ impl IrqLine {
             // This fails only without an irqchip, and every `Vm` has one.
             let _ = self.vm.fd.set_irq_line(self.irq, level);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_must_end_within_the_cpus_address_bits() {
+        check_addressable(1 << 36).unwrap();
+        let refusal = check_addressable((1 << 52) + 1).unwrap_err().to_string();
+        assert!(refusal.contains("address bits"), "{refusal}");
     }
 }

@@ -52,19 +52,20 @@ impl VcpuWorker {
         let mut has_stepped = false;
         loop {
             match vcpu.run(has_stepped || !gate.admits(Some(self.index))) {
-                VcpuExit::Read(space, address, data) => self.read(space, address, data),
-                VcpuExit::Write(space, address, data) => match self.write(space, address, data) {
-                    Some(Exit::Reboot) if vcpu.resets_after_panic(memory) => {
-                        return Break::Ended(Exit::Panic);
+                VcpuExit::Read(space, at, all) => all.for_each(|data| self.read(space, at, data)),
+                VcpuExit::Write(space, at, mut all) => {
+                    match all.find_map(|data| self.write(space, at, data)) {
+                        Some(Exit::Reboot) if vcpu.resets_after_panic(memory) => {
+                            return Break::Ended(Exit::Panic);
+                        }
+                        Some(exit) => return Break::Ended(exit),
+                        None => has_stepped = is_stepping,
                     }
-                    Some(exit) => return Break::Ended(exit),
-                    None => has_stepped = is_stepping,
-                },
+                }
                 VcpuExit::Interrupted if has_stepped => return Break::Stopped(Cause::Step),
                 VcpuExit::Interrupted if !gate.admits(Some(self.index)) => return Break::Paused,
                 // Some other signal may have cut a write short.
                 VcpuExit::Interrupted => self.finish_writes(),
-                VcpuExit::Again => {}
                 VcpuExit::Trap(trap) => {
                     match stops.map_or(Ok(None), |it| it.claim(self.index, vcpu, memory, trap)) {
                         Ok(Some(cause)) => return Break::Stopped(cause),

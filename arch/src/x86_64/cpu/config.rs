@@ -7,11 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::features::{Stored, StoredOption};
 use super::{CpuFeatures, xsave};
 use crate::error::{Error, Result};
-use crate::x86_64::cpuid::{is_leaf, registers_mut};
+use crate::x86_64::cpuid::{NEVER_SAVED, is_leaf, registers_mut};
 use crate::x86_64::msr::{self, Msr};
-
-/// Features whose state KVM keeps where a snapshot does not look.
-const NEVER_SAVED: &str = "vmx svm sgx";
 
 /// New values for some bits of a register.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -151,13 +148,11 @@ fn trim_address_bits(table: &mut [kvm_cpuid_entry2]) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::x86_64::cpuid::tests::entry;
     use crate::x86_64::cpuid::{find, registers};
 
     /// A host with every feature that a guest can have, and Intel's XSAVE layout.
     fn rich_host() -> Vec<kvm_cpuid_entry2> {
-        let entry = |(function, index, [eax, ebx, ecx, edx]): (u32, u32, [u32; 4])| {
-            kvm_cpuid_entry2 { function, index, flags: 1, eax, ebx, ecx, edx, padding: [0; 3] }
-        };
         let mut table = [
             (1, 0, [!0; 4]),
             (7, 0, [!0; 4]),

@@ -159,7 +159,7 @@ impl CpuFeatures {
         Self::known(PLATFORM)
     }
 
-    pub(super) fn known(names: &str) -> Self {
+    pub(in crate::x86_64) fn known(names: &str) -> Self {
         names.parse().expect("the source names only features that are in the table")
     }
 
@@ -182,7 +182,7 @@ impl CpuFeatures {
     }
 
     /// Takes these features out of a CPUID table.
-    pub(super) fn hide(self, table: &mut [kvm_cpuid_entry2]) {
+    pub(in crate::x86_64) fn hide(self, table: &mut [kvm_cpuid_entry2]) {
         for (word, bits) in WORDS.iter().zip(self.0) {
             if let Some(entry) = table.iter_mut().find(|it| is_leaf(it, word.leaf, word.subleaf)) {
                 *registers_mut(entry)[word.register] &= !bits;
