@@ -5,7 +5,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The bindings' own serde code pads or cuts a value of the wrong length. This refuses it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Raw<T>(pub(crate) T);
 
 impl<T: IntoBytes + Immutable> Serialize for Raw<T> {

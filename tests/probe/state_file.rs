@@ -53,28 +53,48 @@ fn a_bad_state_file_is_refused_with_the_cause_and_a_good_one_still_loads() -> Re
 
 /// A checksum only stops accidents.
 #[test]
-fn forged_sections_with_a_right_checksum_never_crash_the_monitor() -> Result<()> {
+fn a_forged_section_with_a_right_checksum_is_refused_or_runs() -> Result<()> {
     require!(Kvm);
     let (scratch, mut random) = (Scratch::new()?, fastrand::Rng::with_seed(4));
-    let good = scratch.save(&mut scratch.boot_probe(1, 32)?)?;
+    let mut parent = scratch.boot_probe(2, 32)?;
+    parent.ask("smp")?;
+    let good = scratch.save(&mut parent)?;
     let state = StateFile::read(&good.state)?;
-    let (mut vm, mut refusals) = (scratch.monitor()?, 0);
-    for round in 0..200 {
+    let (mut vm, mut refused, mut ran) = (scratch.monitor()?, 0, 0);
+    for round in 0..150 {
         let mut forged = state.clone();
-        let section = &mut forged.sections[round % state.sections.len()];
-        let at = random.usize(..section.payload.len());
+        let Section { kind, payload, .. } = &mut forged.sections[round % state.sections.len()];
+        // Most of a section is unused, and zero.
+        let places = [(); 8].map(|()| random.usize(..payload.len()));
+        let at = places.into_iter().find(|&at| payload[at] != 0).unwrap_or(places[0]);
         let value = [0, 0xff, random.u8(..)][random.usize(..3)];
-        section.payload[at..].iter_mut().take(random.usize(1..=8)).for_each(|byte| *byte = value);
-        let change = format!("{value:#x} at {at} of {}", section.kind);
+        payload[at..].iter_mut().take(random.usize(1..=8)).for_each(|byte| *byte = value);
+        let change = format!("{value:#x} at {at} of {kind}");
 
         let state = scratch.file("forged", forged.to_bytes())?;
         let body = json!({"snapshot_path": state, "mem_file_path": good.memory});
         match vm.request("PUT", "/snapshot/load", body).context(change.clone())?.status {
-            204 => vm = scratch.monitor()?,
-            400 => refusals += 1,
+            204 => run_briefly(std::mem::replace(&mut vm, scratch.monitor()?)).context(change)?,
+            400 => {
+                refused += 1;
+                continue;
+            }
             other => panic!("{change} got status {other}"),
         }
+        ran += 1;
     }
-    assert!(refusals > 0, "no forgery was noticed");
+    assert!(refused > 0 && ran > 0, "{refused} were refused and {ran} ran");
+    Ok(())
+}
+
+/// The guest may do anything. The monitor must be able to stop it, unless it has ended in order.
+fn run_briefly(mut vm: Vm) -> Result<()> {
+    let ran = vm.resume().and_then(|()| Ok(vm.probe().send("ping")?));
+    std::thread::sleep(std::time::Duration::from_millis(3));
+    if ran.and_then(|()| vm.pause()).is_err() {
+        let (status, said) = (vm.wait(PATIENCE)?, vm.stderr()?);
+        let is_orderly = matches!(status.code(), Some(0 | 1)) && !said.contains("panicked at");
+        anyhow::ensure!(is_orderly, "{status}: {said}");
+    }
     Ok(())
 }

@@ -19,6 +19,7 @@ pub(super) const LOCAL_APIC: u32 = 0xfee0_0000;
 pub(super) const IOAPIC_PINS: u32 = 24;
 /// Three pages that Intel's VT-x needs to run real-mode code.
 pub(super) const KVM_TSS: usize = 0xfffb_d000;
+const GENERATION_ID_LEN: u64 = 16;
 
 /// The machine's size and wiring. It is saved, so a later calve may choose differently.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -115,6 +116,10 @@ impl Board {
         }
         if self.serial_irq.max(self.keyboard_irq).max(self.generation_id_irq) >= IOAPIC_PINS {
             return Err(Error::Snapshot("it names an interrupt line that does not exist".into()));
+        }
+        let id = self.generation_id_address;
+        if !self.ram.iter().any(|ram| (ram.start..=ram.end - GENERATION_ID_LEN).contains(&id)) {
+            return Err(Error::Snapshot("its generation ID is not in RAM".into()));
         }
         check_size(self.vcpus, self.memory_mib()).map_err(Error::Snapshot)
     }

@@ -17,6 +17,7 @@ use crate::error::{During, Error, Result};
 const TSC_TOLERANCE_PPM: u64 = 250;
 
 #[derive(Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(Default))]
 pub(super) struct SavedClock {
     /// The host's wall clock at the snapshot, since the Unix epoch.
     wall_ns: u64,

@@ -59,12 +59,17 @@ impl Rom {
         Ok(Self(bytes))
     }
 
+    /// Checks one that came from a state file.
+    pub(super) fn check(&self) -> Result<()> {
+        let wrong = |cause| Error::Snapshot(format!("its ROM is wrong: {cause}"));
+        check_len(self.0.len() as u64).map_err(wrong)
+    }
+
     /// Gives it to the guest, so that it ends at 4 GiB. This must come before the vCPUs.
     #[allow(unsafe_code)]
     pub(super) fn map(&self, vm: &VmFd) -> Result<MappedRom> {
         const OPERATION: &str = "give KVM the firmware";
         let len = self.0.len() as u64;
-        check_len(len).map_err(|cause| Error::Snapshot(format!("its ROM is wrong: {cause}")))?;
         let region =
             MmapRegion::new(self.0.len()).map_err(std::io::Error::other).during(OPERATION)?;
         region.as_volatile_slice().copy_from(&self.0);

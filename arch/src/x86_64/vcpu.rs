@@ -2,14 +2,14 @@
 
 use calve_snapshot::Section;
 use kvm_bindings::{
-    CpuId, KVM_EXIT_INTERNAL_ERROR, KVM_INTERNAL_ERROR_EMULATION, Xsave, kvm_cpuid_entry2,
-    kvm_debugregs, kvm_lapic_state, kvm_mp_state, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs,
-    kvm_xsave,
+    CpuId, KVM_EXIT_INTERNAL_ERROR, KVM_INTERNAL_ERROR_EMULATION, KVM_MAX_CPUID_ENTRIES, Xsave,
+    kvm_cpuid_entry2, kvm_debugregs, kvm_lapic_state, kvm_mp_state, kvm_regs, kvm_sregs,
+    kvm_vcpu_events, kvm_xcrs, kvm_xsave,
 };
 use kvm_ioctls::{Cap, VcpuExit as KvmExit, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 
-use super::cpuid::is_amd;
+use super::cpuid::{allows_nesting, is_amd};
 use super::debug::Trap;
 use super::msr::{self, Msr};
 use crate::error::{During, Error, Result};
@@ -18,16 +18,19 @@ use crate::{Space, VcpuExit};
 
 /// The words of the XSAVE area that every host has.
 const XSAVE_BASE_WORDS: usize = size_of::<kvm_xsave>() / 4;
+/// KVM lists under 256, and a config can add 1,024. A restore may take a system call for each.
+const MAX_MSRS: usize = 2048;
 /// In the type of the task register. It is always set in a saved state.
 const TASK_BUSY: u8 = 2;
 
 #[derive(Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(Default))]
 pub(super) struct SavedVcpu {
     pub(super) cpuid: Vec<Raw<kvm_cpuid_entry2>>,
     mp_state: u32,
     pub(super) regs: Raw<kvm_regs>,
     pub(super) sregs: Raw<kvm_sregs>,
-    xsave: Vec<u32>,
+    pub(super) xsave: Vec<u32>,
     xcrs: Raw<kvm_xcrs>,
     debug_regs: Raw<kvm_debugregs>,
     pub(super) msrs: Vec<Msr>,
@@ -38,6 +41,24 @@ pub(super) struct SavedVcpu {
 impl Section for SavedVcpu {
     const KIND: &'static str = "x86vcpu";
     const VERSION: u32 = 1;
+}
+
+impl SavedVcpu {
+    /// Checks what KVM would take, or would refuse too late.
+    pub(super) fn check(&self) -> Result<()> {
+        let (leaves, msrs) = (self.cpuid.len(), self.msrs.len());
+        Err(Error::Snapshot(if leaves > KVM_MAX_CPUID_ENTRIES {
+            format!("a vCPU has {leaves} CPUID leaves, and the limit is {KVM_MAX_CPUID_ENTRIES}")
+        } else if msrs > MAX_MSRS {
+            format!("a vCPU has {msrs} MSRs, and the limit is {MAX_MSRS}")
+        } else if self.xsave.len() < XSAVE_BASE_WORDS {
+            "a vCPU's XSAVE area is too short".into()
+        } else if self.cpuid.iter().any(|leaf| allows_nesting(&leaf.0)) {
+            "a vCPU has nested virtualization, which calve gives to no guest".into()
+        } else {
+            return Ok(());
+        }))
+    }
 }
 
 /// A virtual CPU.
@@ -55,7 +76,7 @@ impl Vcpu {
     pub(super) fn new(vm: &VmFd, id: u8, cpuid: Vec<kvm_cpuid_entry2>) -> Result<Self> {
         let fd = vm.create_vcpu(id.into()).during("create a vCPU")?;
         let table = CpuId::from_entries(&cpuid)
-            .map_err(|_| Error::Snapshot(format!("a vCPU has {} CPUID leaves", cpuid.len())))?;
+            .map_err(|_| Error::Unsupported(format!("a vCPU has {} CPUID leaves", cpuid.len())))?;
         fd.set_cpuid2(&table).during("set a vCPU's CPUID")?;
         let xsave_words = (vm.check_extension_int(Cap::Xsave2).max(0) as usize).div_ceil(4);
         Ok(Self { fd, cpuid, msr_indices: Vec::new(), xsave_words })
@@ -196,9 +217,7 @@ impl Vcpu {
 
     #[allow(unsafe_code)]
     pub(super) fn write_xsave(&self, words: &[u32]) -> Result<()> {
-        let (base, extra) = words
-            .split_first_chunk::<XSAVE_BASE_WORDS>()
-            .ok_or_else(|| Error::Snapshot("a vCPU's XSAVE area is too short".into()))?;
+        let (base, extra) = words.split_first_chunk().expect("an area is checked, or from KVM");
         let mut xsave = self.host_sized_xsave();
         // What does not fit belongs to a feature that this host lacks. KVM refuses the area if
         // its header says that the feature was in use.

@@ -1,32 +1,28 @@
 //! A KVM virtual machine: memory slots, interrupt controllers and vCPUs, new or restored.
 
-use std::io::ErrorKind;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use calve_snapshot::{Section, StateReader, StateWriter};
+use calve_snapshot::StateWriter;
 use kvm_bindings::{
-    KVM_API_VERSION, KVM_CAP_PMU_CAPABILITY, KVM_CAP_X86_NOTIFY_VMEXIT, KVM_IRQCHIP_IOAPIC,
-    KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_MEM_LOG_DIRTY_PAGES, KVM_PIT_SPEAKER_DUMMY,
-    KVM_PMU_CAP_DISABLE, KVM_X86_NOTIFY_VMEXIT_ENABLED, kvm_enable_cap, kvm_ioeventfd,
-    kvm_ioeventfd_flag_nr_datamatch, kvm_irqchip, kvm_pit_config, kvm_pit_state2,
-    kvm_userspace_memory_region,
+    KVM_API_VERSION, KVM_CAP_PMU_CAPABILITY, KVM_CAP_X86_NOTIFY_VMEXIT, KVM_MEM_LOG_DIRTY_PAGES,
+    KVM_PIT_SPEAKER_DUMMY, KVM_PMU_CAP_DISABLE, KVM_X86_NOTIFY_VMEXIT_ENABLED, kvm_enable_cap,
+    kvm_ioeventfd, kvm_ioeventfd_flag_nr_datamatch, kvm_pit_config, kvm_userspace_memory_region,
 };
 use kvm_ioctls::{Cap, Kvm, VmFd};
-use serde::{Deserialize, Serialize};
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 use vmm_sys_util::ioctl::ioctl_with_ref;
 
 use super::board::{Board, KVM_TSS};
 use super::clock::SavedClock;
-use super::cpu::{Cpu, CpuConfig, SavedCpu};
+use super::cpu::{CpuConfig, SavedCpu};
 use super::firmware::{MappedRom, Rom};
 use super::ioctls::IOEVENTFD;
+use super::saved::{SavedChipset, SavedVm};
 use super::vcpu::{SavedVcpu, Vcpu};
 use super::{acpi, boot, cpu};
 use crate::error::{During, Error, Result};
-use crate::raw::Raw;
 use crate::{Boot, Start};
 
 /// Checks that this KVM has everything that calve uses.
@@ -42,83 +38,6 @@ pub fn check_kvm(kvm: &Kvm) -> Result<()> {
             Err(Error::Unsupported(format!("this KVM lacks the capability {missing:?}")))
         }
         None => Ok(()),
-    }
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-struct SavedChipset {
-    /// The two PICs and the IOAPIC.
-    irqchips: [Raw<kvm_irqchip>; 3],
-    pit: Raw<kvm_pit_state2>,
-}
-
-impl Section for SavedChipset {
-    const KIND: &'static str = "x86chips";
-    const VERSION: u32 = 1;
-}
-
-/// The architecture's part of a state file.
-#[derive(Debug)]
-pub struct SavedVm {
-    /// The machine's size and wiring.
-    pub board: Board,
-    cpu: SavedCpu,
-    pub(super) vcpus: Vec<SavedVcpu>,
-    chipset: SavedChipset,
-    clock: SavedClock,
-    rom: Option<Rom>,
-}
-
-impl SavedVm {
-    /// Takes the architecture's sections out of a state file, and checks that they fit together.
-    pub fn read(state: &mut StateReader) -> calve_snapshot::Result<Self> {
-        let (board, cpu, vcpus) = (state.take()?, state.take()?, state.take_all()?);
-        let rom = state.take_all()?.pop();
-        let saved = Self { board, cpu, vcpus, rom, chipset: state.take()?, clock: state.take()? };
-        saved.check().map_err(|error| calve_snapshot::Error::Invalid(error.to_string()))?;
-        Ok(saved)
-    }
-
-    fn check(&self) -> Result<()> {
-        let count = usize::from(self.board.vcpus);
-        if self.vcpus.len() != count || self.clock.tsc_leads.len() != count {
-            return Err(Error::Snapshot("its sections disagree on the number of vCPUs".into()));
-        }
-        self.board.check()
-    }
-
-    /// The CPU that it needs, and the rate of its TSC in kHz.
-    pub fn needs(&self) -> (&Cpu, u32) {
-        (&self.cpu.needs, self.clock.tsc_khz)
-    }
-
-    /// How its CPU was made.
-    pub fn cpu_config(&self) -> &CpuConfig {
-        &self.cpu.config
-    }
-
-    /// KVM's own refusals do not say what is missing, nor that trying again is no use.
-    pub(super) fn explain(&self, error: Error, kvm: &Kvm) -> Error {
-        self.check_host(kvm).err().unwrap_or_else(|| match &error {
-            Error::Io { cause, .. } if cause.kind() == ErrorKind::InvalidInput => {
-                Error::Unsupported(format!(
-                    "{error}; the snapshot is from a newer kernel than this host's, or is forged"
-                ))
-            }
-            _ => error,
-        })
-    }
-
-    /// Fails with every reason why this host cannot run it. This takes milliseconds.
-    pub fn check_host(&self, kvm: &Kvm) -> Result<()> {
-        let (cpu, tsc) = Cpu::of_host(kvm)?;
-        let mut shortfalls = self.cpu.shortfalls(kvm, &cpu, &self.vcpus);
-        shortfalls.extend(self.clock.shortfall(tsc));
-        if shortfalls.is_empty() {
-            return Ok(());
-        }
-        let shortfalls = shortfalls.join("; it ");
-        Err(Error::Unsupported(format!("this host cannot run the snapshot: it {shortfalls}")))
     }
 }
 
@@ -239,10 +158,7 @@ impl Vm {
             .zip(&saved.vcpus)
             .try_for_each(|(vcpu, saved)| vcpu.restore(saved, tsc_error))?;
         // After the local APICs, because the IOAPIC delivers its pending interrupts to them.
-        for irqchip in &saved.chipset.irqchips {
-            self.fd.set_irqchip(&irqchip.0).during("set an interrupt controller")?;
-        }
-        self.fd.set_pit2(&saved.chipset.pit.0).during("set the interval timer")?;
+        saved.chipset.restore(&self.fd)?;
         Ok(vcpus)
     }
 
@@ -254,21 +170,7 @@ impl Vm {
         for vcpu in vcpus {
             state.add(&vcpu.save()?);
         }
-        let irqchip = |chip_id| {
-            let mut chip = kvm_irqchip { chip_id, ..Default::default() };
-            self.fd
-                .get_irqchip(&mut chip)
-                .during("read an interrupt controller")
-                .map(|()| Raw(chip))
-        };
-        state.add(&SavedChipset {
-            irqchips: [
-                irqchip(KVM_IRQCHIP_PIC_MASTER)?,
-                irqchip(KVM_IRQCHIP_PIC_SLAVE)?,
-                irqchip(KVM_IRQCHIP_IOAPIC)?,
-            ],
-            pit: Raw(self.fd.get_pit2().during("read the interval timer")?),
-        });
+        state.add(&SavedChipset::read(&self.fd)?);
         let fds: Vec<_> = vcpus.iter().map(|vcpu| &vcpu.fd).collect();
         state.add(&SavedClock::read(&self.fd, &fds)?);
         Ok(())

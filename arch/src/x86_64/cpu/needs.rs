@@ -48,7 +48,8 @@ impl SavedCpu {
     /// CPU that the guest last ran on.
     pub(in crate::x86_64) fn is_plainly_met(&self, kvm: &Kvm, vcpus: &[SavedVcpu]) -> Result<bool> {
         let is_same_model = self.ran_on.is_some() && self.ran_on == Fingerprint::of_host();
-        Ok(is_same_model || self.shortfalls(kvm, &Cpu::listed(kvm)?, vcpus).is_empty())
+        Ok(is_same_model
+            || self.shortfalls(&Cpu::listed(kvm)?, Cpu::arch_capabilities(kvm), vcpus).is_empty())
     }
 
     pub(in crate::x86_64) fn moved_here(&self) -> Self {
@@ -58,8 +59,8 @@ impl SavedCpu {
     /// Each way in which `host` falls short. The texts complete "this host".
     pub(in crate::x86_64) fn shortfalls(
         &self,
-        kvm: &Kvm,
         host: &Cpu,
+        arch_capabilities: Option<u64>,
         vcpus: &[SavedVcpu],
     ) -> Vec<String> {
         let (needs, mut shortfalls) = (&self.needs, Vec::new());
@@ -87,7 +88,7 @@ impl SavedCpu {
             let msrs = vcpus.iter().flat_map(|vcpu| &vcpu.msrs);
             let told = msrs.filter(|msr| msr.index == ARCH_CAPABILITIES);
             let told = told.fold(0, |bits, msr| bits | msr.value);
-            shortfalls.extend(self.new_flaws(told, Cpu::arch_capabilities(kvm).unwrap_or(0)));
+            shortfalls.extend(self.new_flaws(told, arch_capabilities.unwrap_or(0)));
         }
         shortfalls
     }
