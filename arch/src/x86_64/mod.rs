@@ -15,16 +15,17 @@ mod ioctls;
 mod mapped;
 mod msr;
 mod outcome;
-mod pci;
 mod saved;
+mod signals;
 mod vcpu;
 mod vm;
 
 pub use board::Board;
 pub use ioctls::KVM_IOCTLS;
 pub use saved::SavedVm;
+pub use signals::IrqLine;
 pub use vcpu::Vcpu;
-pub use vm::{IrqLine, Vm, check_kvm};
+pub use vm::{Vm, check_kvm};
 
 /// Puts Linux's console on the serial port, and makes a panic end the VM with a reset that says so.
 pub const DEFAULT_COMMAND_LINE: &str = "console=ttyS0 panic=-1 reboot=panic_warm";

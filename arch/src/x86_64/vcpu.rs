@@ -152,7 +152,7 @@ impl Vcpu {
             cpuid: self.cpuid.iter().copied().map(Raw).collect(),
             // First, because it takes in pending INIT and SIPI signals, which change the rest.
             mp_state: fd.get_mp_state().during("read a vCPU's run state")?.mp_state,
-            regs: Raw(fd.get_regs().during("read a vCPU's registers")?),
+            regs: Raw(self.read_regs()?),
             sregs: Raw(self.read_sregs()?),
             xsave: self.read_xsave()?,
             xcrs: Raw(fd.get_xcrs().during("read a vCPU's XCRs")?),
@@ -170,7 +170,7 @@ impl Vcpu {
         let fd = &self.fd;
         fd.set_mp_state(kvm_mp_state { mp_state: saved.mp_state })
             .during("set a vCPU's run state")?;
-        fd.set_regs(&saved.regs.0).during("set a vCPU's registers")?;
+        self.write_regs(&saved.regs.0)?;
         self.write_sregs(saved.sregs.0)?;
         self.write_xsave(&saved.xsave)?;
         fd.set_xcrs(&saved.xcrs.0).during("set a vCPU's XCRs")?;
@@ -181,6 +181,14 @@ impl Vcpu {
         // Last, because setting the registers clears a pending exception.
         fd.set_vcpu_events(&saved.events.0).during("set a vCPU's pending events")?;
         Ok(())
+    }
+
+    pub(super) fn read_regs(&self) -> Result<kvm_regs> {
+        self.fd.get_regs().during("read a vCPU's registers")
+    }
+
+    pub(super) fn write_regs(&self, regs: &kvm_regs) -> Result<()> {
+        self.fd.set_regs(regs).during("set a vCPU's registers")
     }
 
     pub(super) fn read_sregs(&self) -> Result<kvm_sregs> {

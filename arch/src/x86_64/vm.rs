@@ -1,6 +1,5 @@
 //! A KVM virtual machine: memory slots, interrupt controllers and vCPUs, new or restored.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,17 +7,15 @@ use calve_snapshot::StateWriter;
 use kvm_bindings::{
     KVM_API_VERSION, KVM_CAP_PMU_CAPABILITY, KVM_CAP_X86_NOTIFY_VMEXIT, KVM_MEM_LOG_DIRTY_PAGES,
     KVM_PIT_SPEAKER_DUMMY, KVM_PMU_CAP_DISABLE, KVM_X86_NOTIFY_VMEXIT_ENABLED, kvm_enable_cap,
-    kvm_ioeventfd, kvm_ioeventfd_flag_nr_datamatch, kvm_pit_config, kvm_userspace_memory_region,
+    kvm_pit_config, kvm_userspace_memory_region,
 };
 use kvm_ioctls::{Cap, Kvm, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
-use vmm_sys_util::ioctl::ioctl_with_ref;
 
 use super::board::{Board, KVM_TSS};
 use super::clock::SavedClock;
 use super::cpu::{CpuConfig, SavedCpu};
 use super::firmware::{MappedRom, Rom};
-use super::ioctls::IOEVENTFD;
 use super::saved::{SavedChipset, SavedVm};
 use super::vcpu::{SavedVcpu, Vcpu};
 use super::{acpi, boot, cpu};
@@ -195,32 +192,6 @@ impl Vm {
     pub fn memory(&self) -> &GuestMemoryMmap {
         &self.memory
     }
-
-    /// Has KVM signal the event descriptor `fd`, and stay in the guest, when that writes to
-    /// `address`: anything, or just `value` as four bytes.
-    #[allow(unsafe_code)]
-    pub fn signal_on_write(
-        &self,
-        address: u64,
-        value: Option<u32>,
-        fd: BorrowedFd<'_>,
-    ) -> Result<()> {
-        let mut request = kvm_ioeventfd { addr: address, fd: fd.as_raw_fd(), ..Default::default() };
-        if let Some(value) = value {
-            (request.datamatch, request.len, request.flags) =
-                (value.into(), 4, 1 << kvm_ioeventfd_flag_nr_datamatch);
-        }
-        // SAFETY: KVM only reads the structure.
-        match unsafe { ioctl_with_ref(&self.fd, IOEVENTFD, &request) } {
-            0 => Ok(()),
-            _ => Err(std::io::Error::last_os_error()).during("connect a device's register to KVM"),
-        }
-    }
-
-    /// One of the guest's interrupt lines.
-    pub fn irq_line(self: &Arc<Self>, irq: u32) -> IrqLine {
-        IrqLine { vm: self.clone(), irq }
-    }
 }
 
 /// Checks that this CPU has the address bits for guest memory that ends at `end`.
@@ -248,24 +219,6 @@ pub(super) fn create_vm(kvm: &Kvm) -> Result<VmFd> {
         match kvm.create_vm() {
             Err(error) if error.errno() == libc::EINTR => {}
             result => return result.during("create a VM"),
-        }
-    }
-}
-
-/// An edge-triggered interrupt line.
-#[derive(Debug)]
-pub struct IrqLine {
-    vm: Arc<Vm>,
-    irq: u32,
-}
-
-impl IrqLine {
-    /// Raises an interrupt. It has reached the guest's interrupt controller when this returns, so
-    /// no snapshot can miss it.
-    pub fn pulse(&self) {
-        for level in [true, false] {
-            // This fails only without an irqchip, and every `Vm` has one.
-            let _ = self.vm.fd.set_irq_line(self.irq, level);
         }
     }
 }

@@ -5,7 +5,7 @@ use vm_memory::{Bytes, GuestMemoryMmap};
 
 use super::paging::AddressSpace;
 use crate::Vcpu;
-use crate::error::{During, Result};
+use crate::error::Result;
 
 const LONGEST_INSTRUCTION: usize = 15;
 const RESET_VECTOR: u64 = 0xffff_fff0;
@@ -17,8 +17,8 @@ impl Vcpu {
         memory: &GuestMemoryMmap,
         name: impl FnOnce(u64) -> Option<String>,
     ) -> Result<String> {
-        let regs = self.fd.get_regs().during("read a vCPU's registers")?;
-        let sregs = self.fd.get_sregs().during("read a vCPU's system registers")?;
+        let regs = self.read_regs()?;
+        let sregs = self.read_sregs()?;
         let address = instruction_address(&regs, &sregs);
         if address == RESET_VECTOR {
             return Ok("at the reset vector: on AMD, KVM clears a vCPU at a triple fault".into());

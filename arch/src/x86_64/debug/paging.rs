@@ -7,7 +7,7 @@ use kvm_bindings::kvm_sregs;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
 use crate::Vcpu;
-use crate::error::{During, Result};
+use crate::error::Result;
 
 const PRESENT: u64 = 1;
 const LARGE: u64 = 1 << 7;
@@ -74,8 +74,7 @@ enum Entry {
 impl Vcpu {
     /// The addresses that it sees now.
     pub fn address_space<'a>(&self, memory: &'a GuestMemoryMmap) -> Result<AddressSpace<'a>> {
-        let sregs = self.fd.get_sregs().during("read a vCPU's system registers")?;
-        Ok(AddressSpace::new(memory, &sregs))
+        Ok(AddressSpace::new(memory, &self.read_sregs()?))
     }
 }
 

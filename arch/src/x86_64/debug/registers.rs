@@ -6,7 +6,7 @@ use kvm_bindings::{kvm_regs, kvm_sregs};
 use zerocopy::IntoBytes;
 
 use crate::Vcpu;
-use crate::error::{During, Error, Result};
+use crate::error::{Error, Result};
 
 // Offsets in an XSAVE area.
 const X87_TAGS: usize = 4;
@@ -140,7 +140,7 @@ impl Vcpu {
             self.write_xsave(&new.xsave)?;
         }
         if new.regs != old.regs {
-            self.fd.set_regs(&new.regs).during("set a vCPU's registers")?;
+            self.write_regs(&new.regs)?;
         }
         Ok(())
     }
@@ -150,7 +150,7 @@ impl Vcpu {
         let xsave = self.read_xsave()?;
         let empty = (0..8).filter(|index| xsave.as_bytes()[X87_TAGS] >> index & 1 == 0);
         Ok(State {
-            regs: self.fd.get_regs().during("read a vCPU's registers")?,
+            regs: self.read_regs()?,
             sregs: self.read_sregs()?,
             x87_tags: empty.map(|index| EMPTY << (2 * index)).sum(),
             xsave,

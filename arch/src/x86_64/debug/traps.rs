@@ -143,14 +143,12 @@ impl Vcpu {
 
     /// The virtual address of its next instruction.
     pub fn instruction_address(&self) -> Result<u64> {
-        let regs = self.fd.get_regs().during("read a vCPU's registers")?;
-        Ok(instruction_address(&regs, &self.read_sregs()?))
+        Ok(instruction_address(&self.read_regs()?, &self.read_sregs()?))
     }
 
     /// Drops the exception that KVM queues when it cannot emulate an instruction.
     pub fn forget_failure(&self) -> Result<()> {
-        let regs = self.fd.get_regs().during("read a vCPU's registers")?;
-        self.fd.set_regs(&regs).during("set a vCPU's registers")
+        self.write_regs(&self.read_regs()?)
     }
 }
 
