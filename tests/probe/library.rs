@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use calve_machine::{Attachments, BootConfig, Error, Host, Machine};
+use calve_machine::{Attachments, BootConfig, Error, Host, MAX_MEMORY_MIB, MAX_VCPUS, Machine};
 use calve_tests::prelude::*;
 
 #[test]
@@ -28,6 +28,19 @@ fn a_bad_place_for_a_snapshot_is_the_callers_to_change() -> Result<()> {
         machine.snapshot_diff(&parent, &parent),
         machine.snapshot_to_files(scratch.path("state"), &parent),
     ] {
+        assert!(matches!(outcome, Err(Error::Config(_))), "{outcome:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_machine_of_no_size_or_past_the_limits_is_refused() -> Result<()> {
+    require!(Kvm);
+    let (host, scratch) = (Host::open()?, Scratch::new()?);
+    for (vcpus, memory_mib) in [(0, 32), (MAX_VCPUS + 1, 32), (1, 0), (1, MAX_MEMORY_MIB + 1)] {
+        let config = BootConfig::from_kernel(File::open(scratch.probe_kernel()?)?);
+        let config = config.vcpus(vcpus).memory_mib(memory_mib);
+        let outcome = Machine::boot(&host, &config, Attachments::new());
         assert!(matches!(outcome, Err(Error::Config(_))), "{outcome:?}");
     }
     Ok(())
