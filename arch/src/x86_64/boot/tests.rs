@@ -6,7 +6,6 @@ use calve_fuzz::Input;
 use elf::abi::{PT_LOAD, PT_NOTE};
 use linux_loader::bootparam::boot_params;
 use linux_loader::start_info::{hvm_modlist_entry, hvm_start_info};
-use ruzstd::encoding::{CompressionLevel, compress_to_vec};
 
 use super::*;
 use crate::cpu::CpuConfig;
@@ -153,11 +152,10 @@ fn compressed(image: &[u8]) -> [Vec<u8>; 3] {
     let mut xz =
         lzma_rust2::XzWriter::new(Vec::new(), lzma_rust2::XzOptions::with_preset(0)).unwrap();
     gzip.write_all(image).and_then(|()| xz.write_all(image)).unwrap();
-    [
-        gzip.finish().unwrap(),
-        xz.finish().unwrap(),
-        compress_to_vec(image, CompressionLevel::Fastest),
-    ]
+    // A frame whose last and only block is stored as it is.
+    let block = ((image.len() as u32) << 3 | 1).to_le_bytes();
+    let zstd = [b"\x28\xb5\x2f\xfd\0\0", &block[..3], image].concat();
+    [gzip.finish().unwrap(), xz.finish().unwrap(), zstd]
 }
 
 /// An input is a choice of firmware, an initrd's size, a command line and an image.
