@@ -39,6 +39,9 @@ pub enum Error {
         /// The whole explanation.
         message: String,
     },
+    /// The request cannot be made as it is.
+    #[error("{0}")]
+    Invalid(String),
     /// Something failed on the host.
     #[error("cannot {operation}: {cause}")]
     Host {
@@ -55,7 +58,7 @@ impl Error {
     }
 
     pub(crate) fn invalid(operation: impl Into<String>, problem: impl Into<String>) -> Self {
-        Self::host(operation, io::Error::new(io::ErrorKind::InvalidInput, problem.into()))
+        Self::Invalid(format!("cannot {}: {}", operation.into(), problem.into()))
     }
 
     /// What a frame means when it is not one that the operation hoped for.

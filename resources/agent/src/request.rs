@@ -100,7 +100,7 @@ impl Identity {
         } else if network.as_ref().is_some_and(|network| network.prefix_len > 32) {
             Err("the network's prefix is longer than 32 bits".into())
         } else if message.len() > MAX_MESSAGE_BYTES {
-            Err(format!("the message is longer than {} MiB", MAX_MESSAGE_BYTES >> 20))
+            Err(format!("its input and variables take more than {} MiB", MAX_MESSAGE_BYTES >> 20))
         } else {
             Ok(())
         }

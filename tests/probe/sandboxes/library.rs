@@ -1,5 +1,6 @@
 //! `calve-sandbox`, as an orchestrator uses it.
 
+use std::io::ErrorKind;
 use std::time::Duration;
 
 use calve_sandbox::{Builder, Error, Home, Sandbox};
@@ -63,7 +64,7 @@ fn an_old_handle_never_reaches_a_new_sandbox_of_the_same_name() -> Result<()> {
     desk.sh("calve rm $TAG")?;
     let new = boot(&desk)?.start()?;
     assert!(matches!(old.command("ping").output(), Err(Error::Failed(_))));
-    assert!(old.info().stopped.is_some());
+    assert!(old.info().stop_reason.is_some());
     old.remove()?;
     assert_eq!(ask(&new, "ping")?, "= 1");
     Ok(())
@@ -76,9 +77,25 @@ fn errors_have_the_kind_that_says_what_to_do() -> Result<()> {
     assert!(matches!(boot(&desk)?.name("a b").start(), Err(Error::Config(_))));
     assert!(matches!(boot(&desk)?.input("x".repeat(1 << 20)).start(), Err(Error::Config(_))));
     assert!(matches!(boot(&desk)?.program("/absent").start(), Err(Error::Io { .. })));
+    assert!(matches!(boot(&desk)?.env("A", "x".repeat(1 << 20)).start(), Err(Error::Config(_))));
+    let too_much = boot(&desk)?.input("\0".repeat(128 << 10)).env("A", "x".repeat(512 << 10));
+    assert!(matches!(too_much.start(), Err(Error::Config(_))));
     let sandbox = boot(&desk)?.start()?;
-    assert!(matches!(boot(&desk)?.start(), Err(Error::Config(_))));
+    assert!(matches!(boot(&desk)?.start(), Err(Error::AlreadyExists(name)) if name == desk.tag));
+    assert!(matches!(sandbox.command("a\0").status(), Err(Error::Config(_))));
+    assert!(matches!(sandbox.attach(None), Err(Error::Config(_))));
+    for (target, kind) in
+        [("absent/snap", ErrorKind::NotFound), ("bin", ErrorKind::DirectoryNotEmpty)]
+    {
+        let error = sandbox.snapshot(desk.scratch.path(target)).unwrap_err();
+        assert!(matches!(&error, Error::Io { cause, .. } if cause.kind() == kind), "{error:?}");
+    }
+    // The probe has no files, so it answers as an agent that is too old does.
+    let copied = sandbox.copy_out("/a", desk.scratch.path("a"));
+    assert!(matches!(copied, Err(Error::Guest(cause)) if cause.kind() == ErrorKind::Unsupported));
     let endless = sandbox.command("sleep 400000").timeout(Duration::from_millis(50)).status();
     assert!(matches!(endless, Err(Error::TimedOut)), "{endless:?}");
+    // It is still asleep.
+    assert!(matches!(sandbox.attach(Some(Duration::from_millis(50))), Err(Error::TimedOut)));
     Ok(())
 }

@@ -3,11 +3,12 @@ use std::net::SocketAddrV4;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use crate::debugging::Debugging;
 use crate::manifest::{Defaults, Share, Text};
-use crate::plan::{Origin, Plan};
+use crate::start::{Origin, Plan};
 use crate::{CpuFeatures, Home, Result, Sandbox};
 
-/// Describes a sandbox to boot or to clone.
+/// Describes a sandbox to boot or to clone. One builder can start any number of them.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
@@ -27,11 +28,12 @@ pub struct Builder {
     pub(crate) defaults: Defaults,
     pub(crate) input: Option<String>,
     pub(crate) time_to_live: Option<Duration>,
+    pub(crate) start_timeout: Option<Duration>,
     pub(crate) shows_console: bool,
     pub(crate) is_jailed: bool,
     pub(crate) prefetches: bool,
     pub(crate) is_traced: bool,
-    pub(crate) debugging: crate::debugging::Debugging,
+    pub(crate) debugging: Debugging,
 }
 
 #[derive(Clone, Debug)]
@@ -40,12 +42,16 @@ pub(crate) enum Source {
     Image(String),
     KernelAlone,
     Snapshot(PathBuf),
-    Cached { folder: PathBuf, is_arriving: bool },
+    /// In the cache of stores, where its RAM may still be arriving.
+    Cached {
+        folder: PathBuf,
+        is_arriving: bool,
+    },
     Fork(Origin),
 }
 
 /// How a sandbox is connected.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Network {
     /// Not at all.
@@ -55,18 +61,6 @@ pub enum Network {
     Tap,
     /// By `passt`, which makes the guest's connections from the host, as this user.
     User,
-}
-
-/// How far the download or conversion of a root file system has come.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Progress {
-    /// What is being done, in a word for people.
-    pub activity: &'static str,
-    /// Bytes so far.
-    pub done: u64,
-    /// Bytes in all, or 0 if that is not known.
-    pub total: u64,
 }
 
 impl Builder {
@@ -88,6 +82,7 @@ impl Builder {
             defaults: Defaults::default(),
             input: None,
             time_to_live: None,
+            start_timeout: None,
             shows_console: false,
             is_jailed: true,
             prefetches: true,
@@ -98,8 +93,8 @@ impl Builder {
 
     /// Boots Linux on a folder, an ext4 image, a tar archive, a `docker save` archive or an OCI
     /// layout. The source is only read, and its conversion is cached.
-    pub fn from_rootfs(path: impl Into<PathBuf>) -> Self {
-        Self::new(Source::Rootfs(path.into()))
+    pub fn from_rootfs(path: impl AsRef<Path>) -> Self {
+        Self::new(Source::Rootfs(path.as_ref().into()))
     }
 
     /// Boots Linux on an image from a registry, which is pulled unless it is cached.
@@ -109,13 +104,13 @@ impl Builder {
 
     /// Boots a kernel with no disk. Linux gets a root in RAM, with a read-only view of the host's
     /// programs or else its busybox. Any other kernel has to speak the agent's protocol itself.
-    pub fn from_kernel(path: impl Into<PathBuf>) -> Self {
+    pub fn from_kernel(path: impl AsRef<Path>) -> Self {
         Self::new(Source::KernelAlone).kernel(path)
     }
 
     /// Clones what [`Sandbox::snapshot`] saved. Its kernel, memory and vCPUs are fixed.
-    pub fn from_snapshot(folder: impl Into<PathBuf>) -> Self {
-        Self::new(Source::Snapshot(folder.into()))
+    pub fn from_snapshot(folder: impl AsRef<Path>) -> Self {
+        Self::new(Source::Snapshot(folder.as_ref().into()))
     }
 
     /// Sets the name and hostname. The default is a random one.
@@ -130,18 +125,18 @@ impl Builder {
 
     /// Runs this `calve`. The default is `$CALVE_PROGRAM`, else the one beside this program, else
     /// the one in `PATH`.
-    pub fn program(self, path: impl Into<PathBuf>) -> Self {
-        Self { program: Some(path.into()), ..self }
+    pub fn program(self, path: impl AsRef<Path>) -> Self {
+        Self { program: Some(path.as_ref().into()), ..self }
     }
 
     /// Boots this kernel. The default is calve's small one if it has been built, else the host's.
-    pub fn kernel(self, path: impl Into<PathBuf>) -> Self {
-        Self { kernel: Some(path.into()), ..self }
+    pub fn kernel(self, path: impl AsRef<Path>) -> Self {
+        Self { kernel: Some(path.as_ref().into()), ..self }
     }
 
     /// Looks for the kernel's modules here, and not beside the kernel or on the host.
-    pub fn modules(self, folder: impl Into<PathBuf>) -> Self {
-        Self { modules: Some(folder.into()), ..self }
+    pub fn modules(self, folder: impl AsRef<Path>) -> Self {
+        Self { modules: Some(folder.as_ref().into()), ..self }
     }
 
     /// Adds to the kernel's command line.
@@ -199,8 +194,8 @@ impl Builder {
     }
 
     /// Sets the folder in which commands start.
-    pub fn current_dir(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.defaults.workdir = Some(Text::new(folder.into()));
+    pub fn current_dir(mut self, folder: impl AsRef<Path>) -> Self {
+        self.defaults.workdir = Some(Text::new(folder.as_ref()));
         self
     }
 
@@ -220,10 +215,20 @@ impl Builder {
         Self { time_to_live: Some(duration), ..self }
     }
 
-    /// Boots without `quiet`, and copies the console to this process's standard error.
-    #[doc(hidden)]
-    pub fn show_console(self) -> Self {
-        Self { shows_console: true, ..self }
+    /// Gives up with [`Error::StartTimedOut`](crate::Error::StartTimedOut) if the guest takes no
+    /// commands this long after its VM has started. The default is five minutes or, with
+    /// [`Self::gdb`], no limit.
+    pub fn start_timeout(self, timeout: Duration) -> Self {
+        Self { start_timeout: Some(timeout), ..self }
+    }
+
+    /// Listens on a Unix socket for gdb, which then has the guest at its mercy. With `waits`, the
+    /// guest stays at its first instruction, and [`Self::start`] does not return, until gdb goes on.
+    pub fn gdb(mut self, socket: impl AsRef<Path>, waits: bool) -> Self {
+        // The supervisor has another current folder, and refuses what cannot be resolved.
+        let socket = std::path::absolute(socket).unwrap_or_default();
+        self.debugging.gdb = Some((Text::new(socket), waits));
+        self
     }
 
     /// Runs the VM as this user, with only its seccomp filter. For hosts that allow no namespaces.
@@ -236,24 +241,8 @@ impl Builder {
         Self { prefetches: false, ..self }
     }
 
-    /// Writes the time at which each phase of the start ends to [`Log::Console`](crate::Log).
-    pub fn trace(self) -> Self {
-        Self { is_traced: true, ..self }
-    }
-
-    /// Finds what would be wrong with any start, without starting anything.
-    #[doc(hidden)]
-    pub fn check(&self) -> Result<()> {
-        Plan::new(self, &mut |_| {}).map(drop)
-    }
-
     /// Starts it, and returns once the guest has its own identity and takes commands.
     pub fn start(&self) -> Result<Sandbox> {
-        self.start_with_progress(|_| {})
-    }
-
-    /// As [`Self::start`], and reports on any download or conversion.
-    pub fn start_with_progress(&self, mut progress: impl FnMut(Progress)) -> Result<Sandbox> {
-        Plan::new(self, &mut progress)?.start()
+        Plan::new(self, &mut |_| {})?.start()
     }
 }

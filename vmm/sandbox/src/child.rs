@@ -2,7 +2,7 @@ use std::fmt;
 use std::io::{self, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitStatus, Output};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use calve_agent::{Control, Event, Input, Process};
 
@@ -13,8 +13,11 @@ use crate::{Result, Sandbox};
 const MAX_COLLECTED_LEN: usize = 64 << 20;
 
 /// A process in a sandbox. It waits while its output is not being read.
+///
+/// Unlike a [`std::process::Child`], it is killed when it is dropped, unless it is the main process.
 pub struct Child {
     /// Its standard input. Take it to write from another thread; dropping it ends the input.
+    /// The main process has none.
     pub stdin: Option<ChildStdin>,
     process: Process,
     deadline: Option<Instant>,
@@ -49,11 +52,6 @@ impl Child {
     /// A handle to signal it.
     pub fn controller(&self) -> Controller {
         Controller(self.process.control())
-    }
-
-    /// Gives up waiting, with [`Error::TimedOut`](crate::Error::TimedOut), this long from now.
-    pub fn set_timeout(&mut self, timeout: Duration) {
-        self.deadline = Instant::now().checked_add(timeout);
     }
 
     /// Ends its input unless that was taken, and passes its output on until it exits.
@@ -143,7 +141,6 @@ macro_rules! opaque_debug {
 opaque_debug!(Child, ChildStdin, Controller);
 
 /// The status as a shell gives it.
-#[doc(hidden)]
 pub fn exit_code(status: ExitStatus) -> i32 {
     status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
 }

@@ -2,9 +2,10 @@ use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::Path;
 use std::process::{ExitStatus, Output};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::manifest::{Defaults, Text};
+use crate::sandbox::deadline_after;
 use crate::{Child, Result, Sandbox};
 
 /// A program to run in a sandbox, built as a [`std::process::Command`] is. Its arguments reach it
@@ -19,7 +20,7 @@ pub struct Command<'a> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Role {
+pub(crate) enum Role {
     Ordinary,
     Main,
     UnattachedMain,
@@ -65,7 +66,8 @@ impl<'a> Command<'a> {
         self
     }
 
-    /// Gives up with [`Error::TimedOut`](crate::Error::TimedOut) this long after its start.
+    /// Gives up with [`Error::TimedOut`](crate::Error::TimedOut) this long after its start, whatever
+    /// the guest does. That kills it, unless it is the main process.
     pub fn timeout(&mut self, timeout: Duration) -> &mut Self {
         self.timeout = Some(timeout);
         self
@@ -76,13 +78,8 @@ impl<'a> Command<'a> {
         self.start(Role::Ordinary)
     }
 
-    /// Starts it as the sandbox's main process, which outlives the child and carries on in clones.
-    pub fn spawn_main(&mut self) -> Result<Child> {
-        self.start(Role::Main)
-    }
-
-    /// Starts it as the main process, with no input. All its output waits for [`Sandbox::attach`]
-    /// or [`Sandbox::detach`], whereas a child that is dropped loses what it had been sent.
+    /// Starts it, with no input, as the sandbox's main process, which carries on in clones. Its
+    /// output waits for [`Sandbox::attach`] or [`Sandbox::detach`]. One runs at a time.
     pub fn start_main(&mut self) -> Result<()> {
         self.start(Role::UnattachedMain).map(drop)
     }
@@ -97,9 +94,8 @@ impl<'a> Command<'a> {
         self.spawn()?.wait_into(&mut io::sink(), &mut io::sink())
     }
 
-    fn start(&self, role: Role) -> Result<Child> {
-        let Defaults { env, workdir, user } =
-            self.sandbox.record.manifest.defaults.with(&self.settings);
+    pub(crate) fn start(&self, role: Role) -> Result<Child> {
+        let Defaults { env, workdir, user } = self.sandbox.record.defaults.with(&self.settings);
         let exec = calve_agent::Exec {
             argv: self.argv.clone(),
             env: env
@@ -112,7 +108,7 @@ impl<'a> Command<'a> {
             is_main: role != Role::Ordinary,
             starts_detached: role == Role::UnattachedMain,
         };
-        let deadline = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let deadline = deadline_after(self.timeout);
         let process = self
             .sandbox
             .agent()

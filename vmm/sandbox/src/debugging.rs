@@ -6,57 +6,23 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use calve_machine::Attachments;
 use serde::{Deserialize, Serialize};
 
 use crate::manifest::Text;
-use crate::{Builder, Error, Result};
+use crate::{Error, Result};
 
-/// As good as no limit, and small enough to add to an instant.
-const FOREVER: Duration = Duration::from_secs(1 << 32);
-
-/// That part of a [`Builder`], and of a supervisor's orders.
+/// That part of a builder, and of a supervisor's orders.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Debugging {
-    start_timeout: Option<Duration>,
     /// The socket, and whether the guest waits.
-    gdb: Option<(Text, bool)>,
+    pub(crate) gdb: Option<(Text, bool)>,
     /// If so, the last of the supervisor's files takes the lines.
-    traces_exits: bool,
-}
-
-impl Builder {
-    /// Gives up with [`Error::StartTimedOut`] if the guest takes no commands this long after its VM
-    /// has started. The default is five minutes or, with [`Self::gdb`], no limit.
-    pub fn start_timeout(mut self, timeout: Duration) -> Self {
-        self.debugging.start_timeout = Some(timeout.min(FOREVER));
-        self
-    }
-
-    /// Listens on a Unix socket for gdb, which then has the guest at its mercy. With `waits`, the
-    /// guest stays at its first instruction, and [`Self::start`] does not return, until gdb goes on.
-    pub fn gdb(mut self, socket: impl AsRef<Path>, waits: bool) -> Self {
-        // The supervisor has another current folder, and refuses what cannot be resolved.
-        let socket = std::path::absolute(socket).unwrap_or_default();
-        self.debugging.gdb = Some((Text::new(socket), waits));
-        self
-    }
-
-    /// Hands the jailed monitor this process's standard error, for a line about each exit.
-    #[doc(hidden)]
-    pub fn trace_exits(mut self) -> Self {
-        self.debugging.traces_exits = true;
-        self
-    }
+    pub(crate) traces_exits: bool,
 }
 
 impl Debugging {
-    pub(crate) fn start_timeout(&self) -> Option<Duration> {
-        self.start_timeout.or(self.gdb.as_ref().map(|_| FOREVER))
-    }
-
     /// What the owner sends after the other files.
     pub(crate) fn last_file(&self) -> Option<BorrowedFd<'static>> {
         self.traces_exits.then(rustix::stdio::stderr)

@@ -85,7 +85,7 @@ impl Witness {
     fn recorded_reason(&self, deadline: Instant) -> Option<String> {
         loop {
             let record = self.folder.current_record();
-            let reason = record.map_or(Some("it was removed".into()), |it| it.info.stopped);
+            let reason = record.map_or(Some("it was removed".into()), |it| it.info.stop_reason);
             if reason.is_some() || Instant::now() >= deadline {
                 return reason;
             }

@@ -1,6 +1,7 @@
 use std::io;
 
-/// Why an operation failed, by what the caller can do about it.
+/// Why an operation failed, by what the caller can do about it. Messages are for people, and may
+/// change in any release.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -10,6 +11,9 @@ pub enum Error {
     /// There is no sandbox of this name.
     #[error("there is no sandbox called {0:?}")]
     NotFound(String),
+    /// A sandbox has this name already. Choose another, or remove that one.
+    #[error("a sandbox called {0:?} exists; `calve rm {0}` removes it")]
+    AlreadyExists(String),
     /// The sandbox could not start, has ended, or broke its protocol. Use another.
     #[error("{0}")]
     Failed(String),
@@ -25,13 +29,14 @@ pub enum Error {
     /// The guest did not come up in time. The message has the end of its console.
     #[error("{0}")]
     StartTimedOut(String),
-    /// An operation in the guest failed, and the sandbox is unharmed.
+    /// An operation in the guest failed, and the sandbox is unharmed. The cause's kind says how, as
+    /// for a missing file. It is `Unsupported` if the snapshot's agent is too old for the operation.
     #[error("{0}")]
-    Guest(String),
+    Guest(io::Error),
     /// The guest could not run the program. The cause's kind tells a missing one from a refused one.
     #[error("{0}")]
     CannotRun(io::Error),
-    /// The time limit passed.
+    /// The caller's time limit passed, or the guest stalled.
     #[error("the time limit passed")]
     TimedOut,
     /// A system call on the host failed. Remove the cause and try again.
@@ -71,18 +76,34 @@ pub(crate) fn from_snapshot(error: calve_snapshot::Error) -> Error {
     }
 }
 
+pub(crate) fn from_image(error: calve_image::Error) -> Error {
+    use calve_image::Error::{Io, Network, NoSpace};
+    let message = error.to_string();
+    match error {
+        Io { operation, cause } | Network { operation, cause } | NoSpace { operation, cause } => {
+            // What follows the cause is a remedy.
+            let rest = message.strip_prefix(&format!("cannot {operation}: ")).unwrap_or(&message);
+            Error::Io { cause: io::Error::new(cause.kind(), rest), operation }
+        }
+        _ => Error::Config(message),
+    }
+}
+
 pub(crate) fn from_agent(error: calve_agent::Error) -> Error {
     use calve_agent::Error as Agent;
     match error {
         Agent::TimedOut => Error::TimedOut,
+        Agent::Invalid(message) => Error::Config(message),
         Agent::Host { operation, cause } => Error::Io { operation, cause },
-        Agent::Guest { .. } => Error::Guest(error.to_string()),
-        Agent::CannotExec { errno, .. } => Error::CannotRun(io::Error::new(
-            io::Error::from_raw_os_error(errno).kind(),
-            error.to_string(),
-        )),
+        Agent::Guest { errno, message } => Error::Guest(worded(errno, message)),
+        Agent::CannotExec { errno, message } => Error::CannotRun(worded(errno, message)),
         _ => failed(error),
     }
+}
+
+/// An error of that number's kind, in these words.
+pub(crate) fn worded(errno: i32, message: String) -> io::Error {
+    io::Error::new(io::Error::from_raw_os_error(errno).kind(), message)
 }
 
 /// Text from a guest or a monitor, made safe to print on a terminal.

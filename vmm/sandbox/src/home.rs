@@ -59,13 +59,15 @@ impl Home {
     /// A handle to a sandbox that exists. Dropping it leaves the sandbox as it is.
     pub fn open(&self, name: &str) -> Result<Sandbox> {
         check_name(name)?;
-        let folder = Folder::open(self.sandboxes().join(name)).ok();
-        let record = folder.as_ref().and_then(|folder| {
-            let _lock = self.lock(File::lock);
-            folder.sweep()
-        });
-        let (folder, record) = folder.zip(record).ok_or_else(|| Error::NotFound(name.into()))?;
+        let (folder, record) = self.sweep_one(name).ok_or_else(|| Error::NotFound(name.into()))?;
         Ok(Sandbox::new(self.clone(), folder, record, None))
+    }
+
+    /// The sandbox of this name, once whatever was abandoned under it has been cleared away.
+    pub(crate) fn sweep_one(&self, name: &str) -> Option<(Folder, Record)> {
+        let folder = Folder::open(self.sandboxes().join(name)).ok()?;
+        let _lock = self.lock(File::lock);
+        folder.sweep().map(|record| (folder, record))
     }
 
     /// Makes a sandbox's folder, locked for as long as the result lives.
@@ -80,12 +82,8 @@ impl Home {
         };
         match create() {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                match self.list().map(|_| create()) {
-                    Ok(Ok(folder)) => Ok(folder),
-                    _ => Err(Error::Config(format!(
-                        "a sandbox called {name:?} exists; `calve rm {name}` removes it"
-                    ))),
-                }
+                self.sweep_one(name);
+                create().map_err(|_| Error::AlreadyExists(name.into()))
             }
             result => result.during(|| format!("create {path:?}")),
         }
@@ -192,7 +190,7 @@ impl Folder {
         if !is_live {
             record
                 .info
-                .stopped
+                .stop_reason
                 .get_or_insert_with(|| "its supervisor was killed, or the host restarted".into());
         }
         Some(record)

@@ -11,7 +11,7 @@
 //!
 //! for task in 0..30 {
 //!     let clone = Builder::from_snapshot("py.snap").input(task.to_string()).start()?;
-//!     let output = clone.attach()?.wait_with_output()?;
+//!     let output = clone.attach(None)?.wait_with_output()?;
 //!     println!("{}", String::from_utf8_lossy(&output.stdout));
 //! }
 //! # Ok(())
@@ -22,40 +22,32 @@
 //! so does the death of this process, unless it was [detached](Sandbox::detach).
 //!
 //! Each sandbox is a fresh `calve` process, so that program must be installed, in the same version
-//! as this crate. [`Builder::program`] says where it is looked for.
+//! as this crate. [`Builder::program`] says where it is looked for. Snapshots and detached sandboxes
+//! may be from any earlier version.
 
 mod builder;
-mod cached;
 mod channel;
 mod child;
 mod command;
+mod control;
 mod debugging;
 mod ending;
 mod error;
 mod home;
-mod host_tools;
-mod linux;
+#[doc(hidden)]
+pub mod internal;
 mod manifest;
-mod plan;
 mod record;
 mod sandbox;
 mod share;
+mod start;
 mod supervisor;
 
-pub use builder::{Builder, Network, Progress};
-pub use calve_machine::{CpuFeatures, Exit};
+pub use builder::{Builder, Network};
+pub use calve_machine::{CpuFeatures, Exit, UnknownFeature};
 pub use child::{Child, ChildStdin, Controller};
 pub use command::Command;
 pub use error::{Error, Result};
 pub use home::Home;
 pub use record::Info;
 pub use sandbox::{Log, Sandbox, SnapshotReport};
-
-/// For the `calve` program, which is the other half of this crate. None of it is stable.
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::child::exit_code;
-    pub use crate::debugging::{DebugEnds, GdbSocket};
-    pub use crate::error::printable;
-    pub use crate::supervisor::{FLAG, main as supervise, usable_cgroups};
-}

@@ -6,18 +6,19 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::manifest::Manifest;
+use crate::manifest::Defaults;
 
 /// A sandbox at one moment.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Info {
     /// Its name, which is also the guest's hostname.
     pub name: String,
     /// When it was started.
     pub started: SystemTime,
-    /// Why its VM has stopped, if it has. Only a detached sandbox outlasts its VM, for its logs.
-    pub stopped: Option<String>,
+    /// Why its VM has stopped, if it has, for people. Only a detached sandbox outlasts its VM, for
+    /// its logs.
+    pub stop_reason: Option<String>,
     /// Whether it outlives the process that started it.
     pub is_detached: bool,
     /// For a detached sandbox whose main process has ended: its exit code, or 128 plus its signal.
@@ -34,14 +35,58 @@ pub struct Info {
     pub supervisor_pid: u32,
     /// The host's user that the VM runs as.
     pub uid: u32,
-    /// What its jail lacks, each with the remedy.
+    /// What its jail lacks, each with the remedy, for people.
     pub warnings: Vec<String>,
 }
 
+/// Any release may find it, so it only gains fields, and those have defaults.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Record {
+    #[serde(with = "SavedInfo")]
     pub(crate) info: Info,
-    pub(crate) manifest: Manifest,
+    pub(crate) defaults: Defaults,
     /// Written down before they are made, so that they can be removed after a crash.
     pub(crate) cgroups: Vec<PathBuf>,
+}
+
+/// Keeps serde out of the public interface.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Info")]
+struct SavedInfo {
+    name: String,
+    started: SystemTime,
+    stop_reason: Option<String>,
+    is_detached: bool,
+    exit_code: Option<i32>,
+    vcpus: u8,
+    memory_mib: u64,
+    address: Option<Ipv4Addr>,
+    pid: u32,
+    supervisor_pid: u32,
+    uid: u32,
+    warnings: Vec<String>,
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_first_releases_record_keeps_its_form_and_a_longer_one_is_read() {
+        let first = json!({
+            "info": {
+                "name": "w", "started": {"secs_since_epoch": 1, "nanos_since_epoch": 2},
+                "stop_reason": "why", "is_detached": true, "exit_code": 3, "vcpus": 4,
+                "memory_mib": 5, "address": "10.0.0.2", "pid": 6, "supervisor_pid": 7, "uid": 8,
+                "warnings": ["w"],
+            },
+            "defaults": {"env": [["A", "b"]], "workdir": "/c", "user": "d"},
+            "cgroups": ["/e"],
+        });
+        let mut later = first.clone();
+        (later["later"], later["info"]["later"]) = (json!(1), json!(1));
+        assert_eq!(json!(serde_json::from_value::<Record>(later).unwrap()), first);
+    }
 }

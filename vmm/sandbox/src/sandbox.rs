@@ -8,17 +8,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use calve_agent::Agent;
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use crate::builder::Source;
+use crate::control::{Complaint, Cost, Forked, Reply, Request};
 use crate::ending::{LastWords, Witness};
 use crate::error::{During, from_agent};
 use crate::home::Folder;
 use crate::manifest::Text;
-use crate::plan::Origin;
 use crate::record::Record;
-use crate::supervisor::Request;
+use crate::start::Origin;
 use crate::{Builder, Child, Command, Error, Home, Info, Result, channel};
 
 /// The most that one copy out of a guest may write: as much as a guest's disk can hold.
@@ -35,7 +34,7 @@ pub struct Sandbox {
 }
 
 /// What a snapshot or a fork cost the sandbox.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct SnapshotReport {
     /// How long its vCPUs were stopped.
@@ -79,7 +78,7 @@ impl Sandbox {
     /// How it stands now.
     pub fn info(&self) -> Info {
         let removed =
-            || Info { stopped: Some("it was removed".into()), ..self.record.info.clone() };
+            || Info { stop_reason: Some("it was removed".into()), ..self.record.info.clone() };
         self.folder.current_record().map_or_else(removed, |record| record.info)
     }
 
@@ -89,7 +88,8 @@ impl Sandbox {
     }
 
     /// The command that the image asks for: its entry point, and then `args` or, if there are none,
-    /// its default ones. It is `None` if that comes to nothing.
+    /// its default ones. It is `None` if that comes to nothing. Only the handle that booted the
+    /// image knows these, and any other has just `args`.
     pub fn image_command(
         &self,
         args: impl IntoIterator<Item: AsRef<OsStr>>,
@@ -101,22 +101,24 @@ impl Sandbox {
     }
 
     /// Takes over the output of the main process, which in a clone is its parent's, carrying on.
-    pub fn attach(&self) -> Result<Child> {
-        let process = self.agent().attach(None).map_err(|error| self.explain(error))?;
+    /// The timeout is as a [command's](Command::timeout), and leaves the process running.
+    pub fn attach(&self, timeout: Option<Duration>) -> Result<Child> {
+        let deadline = deadline_after(timeout);
+        let process = self.agent().attach(deadline).map_err(|error| self.explain(error))?;
         let none = || Error::Config("the sandbox has no main process; give a command".into());
-        Child::new(process.ok_or_else(none)?, None, false).map(|child| child.in_sandbox(self))
+        Child::new(process.ok_or_else(none)?, deadline, false).map(|child| child.in_sandbox(self))
     }
 
     /// Waits until a process in the guest is blocked reading `/run/calve/ready`.
     pub fn wait_until_ready(&self, timeout: Option<Duration>) -> Result<()> {
-        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        self.agent().wait_until_ready(deadline).map_err(|error| self.explain(error))
+        self.agent().wait_until_ready(deadline_after(timeout)).map_err(|error| self.explain(error))
     }
 
     /// Saves RAM, devices and disk at one instant, as a folder that holds all that a clone needs.
     /// The sandbox runs on meanwhile, but for a short pause.
     pub fn snapshot(&self, folder: impl AsRef<Path>) -> Result<SnapshotReport> {
-        Ok(self.ask(&Request::Snapshot { path: absolute(folder)?, parent: None })?.0)
+        let request = Request::Snapshot { path: absolute(folder)?, parent: None };
+        Ok(self.ask::<Cost>(&request)?.0.report())
     }
 
     /// As [`Self::snapshot`], but with only the RAM that differs from the snapshot `parent`, which
@@ -126,24 +128,25 @@ impl Sandbox {
         folder: impl AsRef<Path>,
         parent: impl AsRef<Path>,
     ) -> Result<SnapshotReport> {
-        Ok(self
-            .ask(&Request::Snapshot { path: absolute(folder)?, parent: Some(absolute(parent)?) })?
-            .0)
+        let request =
+            Request::Snapshot { path: absolute(folder)?, parent: Some(absolute(parent)?) };
+        Ok(self.ask::<Cost>(&request)?.0.report())
     }
 
     /// Takes a snapshot that has no folder, and returns a builder for clones of it. The snapshot
     /// lasts as long as the builder, its copies and those clones.
     pub fn fork(&self) -> Result<(Builder, SnapshotReport)> {
-        // It names the folders that a fork shares, and a guest may have reached the one on disk.
-        let ((report, extents, manifest), files) = self.ask(&Request::Fork)?;
+        let (Forked { cost, extents, manifest }, files) = self.ask(&Request::Fork)?;
+        manifest.check()?;
         let origin = Origin { manifest, files: files.into_iter().map(Arc::new).collect(), extents };
-        Ok((Builder::new(Source::Fork(origin)).home(self.home.clone()), report))
+        Ok((Builder::new(Source::Fork(origin)).home(self.home.clone()), cost.report()))
     }
 
     /// Stores with `snapshot`, of which this is a clone, the pages that it has used so far. Later
     /// clones then get those ahead of time.
     pub fn record_working_set(&self, snapshot: impl AsRef<Path>) -> Result<()> {
-        self.ask::<()>(&Request::RecordWorkingSet(absolute(snapshot)?)).map(drop)
+        self.ask::<IgnoredAny>(&Request::RecordWorkingSet { snapshot: absolute(snapshot)? })
+            .map(drop)
     }
 
     /// Copies a file, link or folder into the guest, as `cp -r` would.
@@ -176,7 +179,7 @@ impl Sandbox {
     /// Lets it outlive this handle and this process. Its main process's output then goes to its
     /// log, and [`Home::open`] finds it again.
     pub fn detach(mut self) -> Result<Info> {
-        self.ask::<()>(&Request::Detach)?;
+        self.ask::<IgnoredAny>(&Request::Detach)?;
         self.owner.take().into_iter().for_each(Owner::let_go);
         Ok(self.info())
     }
@@ -184,7 +187,7 @@ impl Sandbox {
     /// Stops it at once, and removes it with its disk and its logs.
     pub fn remove(self) -> Result<()> {
         // This fails only if the supervisor has gone, or is going.
-        let _ = self.ask::<()>(&Request::Remove);
+        let _ = self.ask::<IgnoredAny>(&Request::Remove);
         let _ = File::open(self.folder.file(".")).and_then(|folder| folder.lock_shared());
         self.home.clear(&self.folder)
     }
@@ -198,10 +201,10 @@ impl Sandbox {
         let ask = || {
             let socket = UnixStream::connect(self.folder.file(Folder::CONTROL))?;
             channel::send(&socket, request, &[])?;
-            channel::receive::<std::result::Result<T, String>>(&socket)
+            channel::receive::<Reply<T>>(&socket)
         };
         match ask() {
-            Ok((reply, files)) => reply.map(|reply| (reply, files)).map_err(Error::Failed),
+            Ok((reply, files)) => reply.map(|reply| (reply, files)).map_err(Complaint::error),
             Err(cause) => Err(self
                 .witness()
                 .why_unreachable()
@@ -237,6 +240,11 @@ impl Sandbox {
         }
         owner.last_words()
     }
+}
+
+/// A time too long to count is no limit.
+pub(crate) fn deadline_after(timeout: Option<Duration>) -> Option<Instant> {
+    Instant::now().checked_add(timeout?)
 }
 
 /// The supervisor has another current folder.

@@ -58,7 +58,7 @@ fn each_identity_has_its_own_entropy_and_machine_id() {
 fn what_the_guest_could_not_use_is_refused_on_the_host() {
     let agent = replying(&[number(DONE, 1)]);
     for bad in [identity("", 0), identity("a\nb", 0), identity("a", MAX_MESSAGE_BYTES + 1)] {
-        assert!(matches!(agent.identify(&bad, patiently()), Err(Error::Host { .. })));
+        assert!(matches!(agent.identify(&bad, patiently()), Err(Error::Invalid(_))));
     }
     let exec = |argument: &str, name: &str| Exec {
         argv: vec![argument.into()],
@@ -68,7 +68,7 @@ fn what_the_guest_could_not_use_is_refused_on_the_host() {
     for bad in
         [Exec::default(), exec("a\0", "A"), exec("a", "A="), exec(&"a".repeat(17 << 20), "A")]
     {
-        assert!(matches!(agent.exec(&bad, patiently()), Err(Error::Host { .. })));
+        assert!(matches!(agent.exec(&bad, patiently()), Err(Error::Invalid(_))));
     }
 }
 

@@ -4,7 +4,8 @@ use std::path::{Component, PathBuf};
 
 use crate::error::During;
 use crate::manifest::{Manifest, Share};
-use crate::{Error, Result, host_tools};
+use crate::start::host_tools;
+use crate::{Error, Result};
 
 /// With the host's tools and the other devices, these fit on the board.
 const MAX_SHARES: usize = 8;

@@ -10,8 +10,8 @@ use rustix::fs::Access;
 use super::Orders;
 use crate::Result;
 use crate::error::{During, failed};
-use crate::plan::random_hex;
 use crate::record::Record;
+use crate::start::random_hex;
 
 const MOUNT: &str = "/sys/fs/cgroup";
 const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
@@ -83,7 +83,7 @@ pub(super) fn make_room(record: &Record, memory_file: BorrowedFd<'_>) {
             let limit =
                 fs::read_to_string(&file).ok().and_then(|limit| limit.trim().parse::<u64>().ok());
             let _ = limit.map(|limit| {
-                fs::write(file, limit.saturating_add(record.manifest.memory_mib << 20).to_string())
+                fs::write(file, limit.saturating_add(record.info.memory_mib << 20).to_string())
             });
         }
     }

@@ -20,9 +20,10 @@ use serde::{Deserialize, Serialize};
 
 pub use self::cgroups::usable_cgroups;
 pub(crate) use self::network::guest_network;
-use crate::linux::Detours;
+use crate::control::Complaint;
 use crate::manifest::{Manifest, Text};
 use crate::record::Record;
+use crate::start::Detours;
 use crate::{Error, Home, Result, channel};
 
 /// calve's only argument when it is to be a supervisor.
@@ -63,18 +64,9 @@ pub(crate) enum Start {
 pub(crate) enum Report {
     /// The monitor is on its way, and the agent's socket can be connected to.
     Started(Box<Record>),
-    Refused(String),
+    /// This one keeps its form, to tell a library of another release so.
+    Refused(Complaint),
     Ended(String),
-}
-
-/// From anyone, on the control socket. The reply is a `Result` whose error is a message.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Request {
-    Detach,
-    Snapshot { path: Text, parent: Option<Text> },
-    Fork,
-    RecordWorkingSet(Text),
-    Remove,
 }
 
 /// The whole life of a supervisor, whose standard input is its owner's socket. The process must be
@@ -90,8 +82,7 @@ pub fn main() -> u8 {
     };
     let report = match supervise(&owner) {
         Ok(reason) => Report::Ended(reason),
-        Err(Error::Config(reason)) => Report::Refused(reason),
-        Err(error) => Report::Ended(error.to_string()),
+        Err(error) => Report::Refused(Complaint::new(error)),
     };
     let _ = channel::send(&owner, &report, &[]);
     0

@@ -21,9 +21,9 @@ use rustix::process::{self, Pid, PidfdFlags, Resource, Signal, WaitOptions};
 use super::saving::{News, Parent, Task};
 use super::users::User;
 use super::{Orders, Start, network};
-use crate::error::{During, failed};
-use crate::manifest::{INTERFACE, NetworkKind, ROOT, Share};
-use crate::{Result, cached, channel};
+use crate::error::{During, failed, from_snapshot};
+use crate::manifest::{INTERFACE, NetworkKind, ROOT, Share, Text};
+use crate::{Result, channel};
 
 /// Above what vsock's connections can take.
 const MAX_OPEN_FILES: u64 = 2048;
@@ -111,7 +111,7 @@ fn run(
     cgroups.iter().try_for_each(Cgroup::join).map_err(failed)?;
     let host = Host::open().map_err(failed)?;
     log::trace!("cgroups joined and KVM opened");
-    let stream = orders.streamed_from.as_ref().map(cached::open_stream).transpose()?;
+    let stream = orders.streamed_from.as_ref().map(open_stream).transpose()?;
     let link = confine(orders, &mut kit, user)?;
     log::trace!("jail entered");
     // Only now, because a change of uid clears it.
@@ -140,6 +140,16 @@ fn run(
     // Exiting closes it sooner than dropping would.
     std::mem::forget(machine);
     reason
+}
+
+/// For a snapshot whose RAM is still arriving.
+fn open_stream(folder: &Text) -> Result<Stream> {
+    let end = |reason: &str| -> ! {
+        // The supervisor takes the console's last line for the reason.
+        let _ = std::io::stderr().write_all(format!("calve: {reason}\n").as_bytes());
+        std::process::exit(0)
+    };
+    Stream::open(folder.to_os_string().as_ref(), end).map_err(from_snapshot)
 }
 
 /// Closes all that belongs to the supervisor, and sends complaints to the console's log.

@@ -15,10 +15,11 @@ use serde::{Deserialize, Serialize};
 
 use super::cgroups;
 use super::watch::{Running, lock};
+use crate::control::Cost;
 use crate::error::{During, failed, from_agent, from_snapshot, printable};
 use crate::manifest::ROOT;
-use crate::plan::Origin;
-use crate::{Result, SnapshotReport, channel};
+use crate::start::Origin;
+use crate::{Result, channel};
 
 /// How long a guest may take to freeze or thaw its processes.
 const GUEST_PATIENCE: Duration = Duration::from_secs(120);
@@ -55,8 +56,8 @@ pub(super) enum News {
 }
 
 impl Running<'_> {
-    pub(super) fn snapshot(&self, path: &Path, parent: Option<&Path>) -> Result<SnapshotReport> {
-        let (channel, manifest) = (lock(&self.channel), self.record().manifest.clone());
+    pub(super) fn snapshot(&self, path: &Path, parent: Option<&Path>) -> Result<Cost> {
+        let (channel, manifest) = (lock(&self.channel), self.manifest);
         let prepare = || {
             let (chain, mut snapshot) =
                 (parent.map(Chain::open).transpose()?, FolderWriter::create(path)?);
@@ -67,8 +68,7 @@ impl Running<'_> {
             Ok((files, snapshot.add(folder::MANIFEST)?, snapshot, chain))
         };
         let (files, mut manifest_file, mut snapshot, chain) = prepare().map_err(from_snapshot)?;
-        let json = serde_json::to_vec_pretty(&manifest).map_err(failed)?;
-        manifest_file.write_all(&json).during(|| format!("write {path:?}"))?;
+        manifest_file.write_all(&manifest.to_json()?).during(|| format!("write {path:?}"))?;
 
         let parent = chain.as_ref().map_or(Parent::None, |chain| {
             Parent::Other(chain.about().id, chain.image.extents().into())
@@ -76,19 +76,19 @@ impl Running<'_> {
         let parent_files =
             chain.iter().flat_map(|chain| chain.image.files()).map(|file| file.as_fd());
         let fds: Vec<_> = files.iter().map(File::as_fd).chain(parent_files).collect();
-        let (report, runs) =
+        let (cost, runs) =
             self.save(&channel, &Task::Save { parent, will_be_synced: true }, &fds)?;
         chain
             .map(|chain| chain.adopt(&mut snapshot, runs))
             .transpose()
             .and_then(|_| snapshot.publish())
             .map_err(from_snapshot)?;
-        Ok(report)
+        Ok(cost)
     }
 
     /// A snapshot in files with no name, which last as long as its clones. That of a clone is a
     /// diff, so the whole family shares the pages that none has written.
-    pub(super) fn fork(&self) -> Result<(SnapshotReport, Origin)> {
+    pub(super) fn fork(&self) -> Result<(Cost, Origin)> {
         let channel = lock(&self.channel);
         let parent = self.image.clone().filter(|image| image.files().len() <= MAX_DIFFS);
         let create = |_| tempfile::tempfile_in(self.folder.file("."));
@@ -101,7 +101,7 @@ impl Running<'_> {
             parent: if parent.is_some() { Parent::Own } else { Parent::None },
             will_be_synced: false,
         };
-        let (report, runs) =
+        let (cost, runs) =
             self.save(&channel, &task, &files.iter().map(File::as_fd).collect::<Vec<_>>())?;
 
         // No clone may get a descriptor that could change what its siblings map.
@@ -115,7 +115,7 @@ impl Running<'_> {
             None => Image::flat(memory),
         };
         let disk = self.base.iter().chain(files.get(2)).map(reopen).collect::<Result<_>>()?;
-        Ok((report, Origin::new(self.record().manifest.clone(), disk, state, &image)))
+        Ok((cost, Origin::new(self.manifest.clone(), disk, state, &image)))
     }
 
     /// The guest's processes are frozen across the snapshot's instant, so that in a clone none runs
@@ -125,7 +125,7 @@ impl Running<'_> {
         channel: &UnixStream,
         task: &Task,
         fds: &[BorrowedFd<'_>],
-    ) -> Result<(SnapshotReport, Vec<Pages>)> {
+    ) -> Result<(Cost, Vec<Pages>)> {
         cgroups::make_room(&self.record(), fds[1]);
         let (agent, patience) = (self.agent(), || Some(Instant::now() + GUEST_PATIENCE));
         let News::AboutToPause = ask(channel, Some((task, fds)))? else {
@@ -147,7 +147,7 @@ impl Running<'_> {
         {
             return Err(failed(format_args!("the guest's processes are still frozen: {error}")));
         }
-        Ok((SnapshotReport { pause, frozen, bytes_copied_in_pause }, runs))
+        Ok((Cost { pause, frozen, bytes_copied_in_pause }, runs))
     }
 
     pub(super) fn record_working_set(&self, snapshot: &Path) -> Result<()> {

@@ -21,7 +21,7 @@ use crate::record::{Info, Record};
 use crate::{Result, channel, share};
 
 pub(super) fn start<'a>(
-    orders: &Orders,
+    orders: &'a Orders,
     mut files: Vec<File>,
     folder: &'a Folder,
     owner: &UnixStream,
@@ -36,7 +36,7 @@ pub(super) fn start<'a>(
     let info = Info {
         name: orders.name.clone(),
         started: SystemTime::now(),
-        stopped: None,
+        stop_reason: None,
         is_detached: false,
         exit_code: None,
         vcpus: manifest.vcpus,
@@ -47,7 +47,7 @@ pub(super) fn start<'a>(
         uid: user.host_uid(),
         warnings,
     };
-    let mut record = Record { info, manifest: manifest.clone(), cgroups: cgroups.paths() };
+    let mut record = Record { info, defaults: manifest.defaults.clone(), cgroups: cgroups.paths() };
     folder.write_record(&record)?;
     let cgroups = cgroups.create()?;
 
@@ -87,6 +87,7 @@ pub(super) fn start<'a>(
     let _ = channel::send(owner, &Report::Started(Box::new(record.clone())), &[]);
     Ok(Running {
         folder,
+        manifest,
         record: Mutex::new(record),
         process,
         channel: Mutex::new(channel),

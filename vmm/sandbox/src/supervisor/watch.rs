@@ -14,18 +14,20 @@ use calve_snapshot::memory::Image;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 
+use super::Orders;
 use super::logs::LogWriter;
 use super::monitor::Process;
 use super::network::Passt;
 use super::users::User;
-use super::{Orders, Request};
 use crate::child::exit_code;
+use crate::control::{Complaint, Forked, Request};
 use crate::debugging::GdbSocket;
 use crate::ending::{CONSOLE_FOLLOWS, NO_ANSWER};
 use crate::error::{During, printable};
 use crate::home::Folder;
-use crate::manifest::Text;
+use crate::manifest::{Manifest, Text};
 use crate::record::{Info, Record};
+use crate::start::Origin;
 use crate::{Child, Log, Result, channel};
 
 /// How long a client may take to send its request.
@@ -33,6 +35,7 @@ const CLIENT_PATIENCE: Duration = Duration::from_secs(10);
 
 pub(super) struct Running<'a> {
     pub(super) folder: &'a Folder,
+    pub(super) manifest: &'a Manifest,
     pub(super) record: Mutex<Record>,
     pub(super) process: Process,
     /// Locked for the whole of a snapshot.
@@ -83,7 +86,7 @@ impl Running<'_> {
         };
         let keeps_logs = matches!(cause, Cause::VmStopped) && self.record().info.is_detached;
         if keeps_logs {
-            let _ = self.update(|info| info.stopped = Some(headline.into()));
+            let _ = self.update(|info| info.stop_reason = Some(headline.into()));
         }
         let reason = if console.is_empty() {
             headline.into()
@@ -140,7 +143,11 @@ impl Running<'_> {
     fn next_request(&self) -> Option<(Request, UnixStream)> {
         let (client, _) = self.control.accept().ok()?;
         client.set_read_timeout(Some(CLIENT_PATIENCE)).ok()?;
-        Some((channel::receive(&client).ok()?.0, client))
+        match Request::understand(channel::receive(&client).ok()?.0) {
+            Ok(request) => return Some((request, client)),
+            Err(error) => reply::<()>(&client, Err(error), &[]),
+        }
+        None
     }
 
     /// Says whether the console is still open.
@@ -175,12 +182,12 @@ impl Running<'_> {
             Request::Snapshot { path: target, parent } => {
                 reply(client, self.snapshot(&path(target), parent.map(path).as_deref()), &[])
             }
-            Request::RecordWorkingSet(snapshot) => {
+            Request::RecordWorkingSet { snapshot } => {
                 reply(client, self.record_working_set(&path(snapshot)), &[])
             }
             _ => match self.fork() {
-                Ok((report, origin)) => {
-                    reply(client, Ok((report, origin.extents, origin.manifest)), &origin.files)
+                Ok((cost, Origin { manifest, files, extents })) => {
+                    reply(client, Ok(Forked { cost, extents, manifest }), &files)
                 }
                 Err(error) => reply::<()>(client, Err(error), &[]),
             },
@@ -205,7 +212,7 @@ impl Running<'_> {
 
 fn reply<T: Serialize>(client: &UnixStream, result: Result<T>, files: &[Arc<File>]) {
     let fds: Vec<_> = files.iter().map(AsFd::as_fd).collect();
-    let _ = channel::send(client, &result.map_err(|error| error.to_string()), &fds);
+    let _ = channel::send(client, &result.map_err(Complaint::new), &fds);
 }
 
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -5,8 +5,10 @@ use std::path::Path;
 use calve_image::{CORE_OPTIONS, Cache, CachedInitramfs, ExtraFile};
 use serde::{Deserialize, Serialize};
 
+use super::host_tools;
+use crate::error::from_image;
 use crate::manifest::{Manifest, NetworkKind, Share};
-use crate::{Error, Result, host_tools};
+use crate::{Error, Result};
 
 const SHARE_OPTIONS: [&str; 3] = ["NET_9P", "NET_9P_VIRTIO", "9P_FS"];
 
@@ -69,7 +71,7 @@ impl Linux<'_> {
             [calve_agent::MODULES, if has_shares { calve_agent::SHARE_MODULES } else { &[] }];
         self.cache
             .initramfs(self.kernel, self.modules, &files, &modules.concat())
-            .map_err(|error| Error::Config(error.to_string()))
+            .map_err(from_image)
     }
 
     fn refusal(&self, missing: &[&str], has_shares: bool) -> Error {

@@ -1,0 +1,183 @@
+//! Starts a supervisor, and sees the guest through to its identity.
+
+use std::net::Ipv4Addr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::sync::Once;
+use std::time::{Duration, Instant};
+
+use calve_machine::internal::cpu::CpuConfig;
+use calve_machine::BootConfig;
+
+use super::Plan;
+use crate::builder::Source;
+use crate::error::{During, from_agent};
+use crate::home::Folder;
+use crate::manifest::{Share, Text};
+use crate::sandbox::{Owner, deadline_after};
+use crate::supervisor::{self, Orders, Report, Start};
+use crate::{Error, Result, Sandbox, channel};
+
+/// Long enough for a distribution's kernel on a busy host that emulates its KVM.
+const START_PATIENCE: Duration = Duration::from_secs(300);
+
+impl Plan<'_> {
+    pub(crate) fn start(self) -> Result<Sandbox> {
+        static SWEPT: Once = Once::new();
+        SWEPT.call_once(|| drop(self.home.list()));
+        let name = self
+            .builder
+            .name
+            .clone()
+            .map_or_else(|| random_hex(4).map(|hex| format!("sb-{hex}")), Ok)?;
+        let owner = self.start_supervisor(&name)?;
+        let record = match channel::receive(&owner.socket) {
+            Ok((Report::Started(record), _)) => *record,
+            Ok((Report::Refused(complaint), _)) => return Err(complaint.error()),
+            Ok((Report::Ended(reason), _)) => return Err(Error::Failed(reason)),
+            Err(cause) => {
+                // It was killed, perhaps after it had made a folder and cgroups.
+                drop(owner);
+                self.home.sweep_one(&name);
+                return Err(cause).during(|| "hear from the sandbox's supervisor");
+            }
+        };
+        let folder =
+            Folder::open(self.home.sandboxes().join(&name)).map_err(|_| owner.last_words())?;
+        let identity = self.identity(&name, record.info.address)?;
+        let mut sandbox = Sandbox::new(self.home, folder, record, Some(owner));
+        sandbox.image_command = self.image_command;
+
+        let usual = self.builder.debugging.gdb.is_none().then_some(START_PATIENCE);
+        let deadline = deadline_after(self.builder.start_timeout.or(usual));
+        let mut pause = Duration::from_millis(1);
+        loop {
+            // A clone has its parent's mounts.
+            let shares = if self.extents.is_none() { &self.manifest.shares[..] } else { &[] };
+            let mount = |(index, share): (_, &Share)| {
+                let tag = Share::mount_tag(index);
+                sandbox.agent().mount(&tag, &share.guest_path(), share.is_read_only, deadline)
+            };
+            let identified = sandbox.agent().identify(&identity, deadline);
+            match identified.and_then(|_| shares.iter().enumerate().try_for_each(mount)) {
+                Ok(()) => return Ok(sandbox),
+                // Either the guest is still booting, or it has just died.
+                Err(calve_agent::Error::NotListening)
+                    if deadline.is_none_or(|end| Instant::now() < end)
+                        && !sandbox.ends_within(pause) =>
+                {
+                    pause = (pause * 2).min(Duration::from_millis(16));
+                }
+                Err(
+                    error @ (calve_agent::Error::Guest { .. } | calve_agent::Error::Invalid(_)),
+                ) => return Err(from_agent(error)),
+                Err(_) => {
+                    let reason = sandbox.give_up().to_string();
+                    // Only a kernel that ran, and so has lines on its console, can have missed modules.
+                    let hint = if reason.contains('\n') { &*self.hint } else { "" };
+                    return Err(crate::ending::did_not_start(&reason, hint));
+                }
+            }
+        }
+    }
+
+    fn start_supervisor(&self, name: &str) -> Result<Owner> {
+        let Self { builder, .. } = self;
+        let own = if builder.shows_console { "calve.agent" } else { "quiet calve.agent" };
+        let command_line = [BootConfig::DEFAULT_COMMAND_LINE, own].into_iter();
+        let command_line: Vec<_> =
+            command_line.chain(builder.kernel_arguments.iter().map(String::as_str)).collect();
+        let orders = Orders {
+            version: env!("CARGO_PKG_VERSION").into(),
+            name: name.into(),
+            home: Text::new(&self.home.state),
+            manifest: self.manifest.clone(),
+            start: match self.extents.clone() {
+                Some(extents) => Start::Restore { extents, prefetches: builder.prefetches },
+                None => Start::Boot { command_line: command_line.join(" "), cpu: CpuConfig { baseline: builder.cpu, ..CpuConfig::default() } },
+            },
+            detours: self.detours,
+            shows_console: builder.shows_console,
+            streamed_from: match &builder.source {
+                Source::Cached { folder, is_arriving: true } => Some(Text::new(folder)),
+                _ => None,
+            },
+            is_traced: builder.is_traced,
+            debugging: builder.debugging.clone(),
+            published: builder.published.clone(),
+            time_to_live: builder.time_to_live,
+            is_jailed: builder.is_jailed,
+            cgroup: std::env::var("CALVE_CGROUP").ok().filter(|path| !path.is_empty()),
+        };
+        let program = builder.program.clone().unwrap_or_else(find_program);
+        let start = || {
+            let (socket, theirs) = UnixStream::pair()?;
+            let mut command = std::process::Command::new(&program);
+            command
+                .arg(supervisor::FLAG)
+                .env_clear()
+                .envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+            let process = command
+                .stdin(OwnedFd::from(theirs))
+                .stdout(Stdio::null())
+                .stderr(if builder.shows_console { Stdio::inherit() } else { Stdio::null() })
+                .spawn()?;
+            let owner = Owner::new(socket, process);
+            channel::send(
+                &owner.socket,
+                &orders,
+                &self
+                    .files
+                    .iter()
+                    .map(AsFd::as_fd)
+                    .chain(builder.debugging.last_file())
+                    .collect::<Vec<_>>(),
+            )
+            .map(|()| owner)
+        };
+        start().during(|| format!("run {program:?}, which each sandbox needs"))
+    }
+
+    fn identity(&self, name: &str, address: Option<Ipv4Addr>) -> Result<calve_agent::Identity> {
+        let variables = self.builder.defaults.env.iter();
+        let lossy = |text: &Text| text.to_os_string().to_string_lossy().into_owned();
+        let env: serde_json::Map<_, _> =
+            variables.map(|(name, value)| (lossy(name), lossy(value).into())).collect();
+        let message = serde_json::json!({
+            "name": name,
+            "address": address,
+            "seed": random_hex(32)?,
+            "input": self.builder.input,
+            "env": env,
+        });
+        let network =
+            address.map(|address| supervisor::guest_network(address, self.manifest.network));
+        Ok(calve_agent::Identity {
+            hostname: name.into(),
+            network,
+            message: format!("{message}\n").into(),
+        })
+    }
+}
+
+fn find_program() -> PathBuf {
+    let beside = || {
+        std::env::current_exe()
+            .ok()
+            .map(|own| own.with_file_name("calve"))
+            .filter(|path| path.is_file())
+    };
+    std::env::var_os("CALVE_PROGRAM")
+        .map(PathBuf::from)
+        .or_else(beside)
+        .unwrap_or_else(|| "calve".into())
+}
+
+pub(crate) fn random_hex(len: usize) -> Result<String> {
+    let mut bytes = vec![0; len];
+    rustix::rand::getrandom(&mut bytes[..], rustix::rand::GetRandomFlags::empty())
+        .during(|| "get random bytes")?;
+    Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
+}
