@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use calve_sandbox::Builder;
-use calve_sandbox::internal::{DebugEnds, GdbSocket};
+use calve_sandbox::internal::{DebugEnds, GdbSocket, trace_exits};
 
 use crate::flags::numbered;
 use crate::process::report;
@@ -31,7 +31,7 @@ impl DebugFlags {
             self.announce(path.as_ref());
             builder = builder.gdb(path, self.wait);
         }
-        if self.trace_exits { builder.trace_exits() } else { builder }
+        if self.trace_exits { trace_exits(builder) } else { builder }
     }
 
     /// For a VM in this process.

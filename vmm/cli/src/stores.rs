@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use anyhow::{Result, anyhow};
-use calve_sandbox::Home;
+use calve_sandbox::{Home, internal};
 use calve_snapshot::memory::Userfault;
 use calve_snapshot::page_server::Request;
 use calve_store::{Cache, Entry, Location, Store};
@@ -18,7 +18,7 @@ pub(crate) fn open(location: &Location) -> Result<Store> {
 
 pub(crate) fn cache() -> Result<Cache> {
     let limit = setting("CALVE_CACHE_SIZE", "20G", parse_mib)? << 20;
-    Ok(Cache::new(Home::from_env()?.snapshot_cache(), limit))
+    Ok(Cache::new(internal::snapshot_cache(&Home::from_env()?), limit))
 }
 
 /// Gets a snapshot into the cache: all of it or, if it `may_stream`, what a clone needs to start.

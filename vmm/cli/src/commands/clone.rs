@@ -4,11 +4,11 @@ use std::ffi::OsString;
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
 use std::sync::{Mutex, Once, mpsc};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use calve_sandbox::{Builder, Log, Sandbox, SnapshotReport};
+use calve_sandbox::{Builder, Log, Sandbox, internal};
 use calve_store::Location;
 use serde_json::json;
 
@@ -47,7 +47,7 @@ pub(super) fn run(args: &Args) -> Result<u8> {
     let mut held = None;
     fan_out(&args.fan_out, || {
         let entry = held.insert(stores::fetch(&url.parse()?, !args.pull)?);
-        Ok((Builder::from_cache(entry.folder().into(), !entry.is_whole()), None))
+        Ok((internal::from_cache(entry.folder().into(), !entry.is_whole()), None))
     })
 }
 
@@ -92,16 +92,17 @@ struct Outcome {
     run_ms: Option<f64>,
 }
 
-/// Checks the flags, gets a builder from `source`, and sees all its clones through.
+/// Checks the flags, gets a builder and any parent's pause from `source`, and sees all its clones
+/// through.
 pub(super) fn fan_out(
     args: &FanOut,
-    source: impl FnOnce() -> Result<(Builder, Option<SnapshotReport>)>,
+    source: impl FnOnce() -> Result<(Builder, Option<Duration>)>,
 ) -> Result<u8> {
     let is_numbered = args.sandbox.name.as_ref().is_none_or(|name| name.contains("{i}"));
     ensure!(args.clones == 1 || is_numbered, "--name needs {{i}} in it to name several clones");
     let shared_input = args.input_file.as_ref().map(read_input).transpose()?;
     let (source, fork) = source()?;
-    let source = if args.trace { source.trace() } else { source };
+    let source = if args.trace { internal::trace(source) } else { source };
     let builder = |index| {
         let mut builder = args.sandbox.apply(&args.command, Some(index), source.clone())?;
         let own_input = args
@@ -115,7 +116,7 @@ pub(super) fn fan_out(
     };
     let builders = (0..args.clones).map(builder).collect::<Result<Vec<_>>>()?;
     // What is wrong for all of them is said once.
-    builders[0].check()?;
+    internal::check(&builders[0])?;
     raise_open_file_limit();
 
     let statuses = if args.sandbox.detach && !args.json {
@@ -137,7 +138,7 @@ fn read_input(path: &PathBuf) -> Result<String> {
 }
 
 /// All run at once, but only a few start at once: more would only slow each other down.
-fn run_all(args: &FanOut, builders: &[Builder], fork: Option<SnapshotReport>) -> Vec<u8> {
+fn run_all(args: &FanOut, builders: &[Builder], fork: Option<Duration>) -> Vec<u8> {
     let starters = 4 * std::thread::available_parallelism().map_or(1, usize::from);
     let (begin_start, end_start) = mpsc::sync_channel(starters);
     let end_start = &Mutex::new(end_start);
@@ -166,7 +167,7 @@ fn run_one(
     args: &FanOut,
     index: u32,
     builder: &Builder,
-    fork: Option<SnapshotReport>,
+    fork: Option<Duration>,
     end_start: impl FnOnce(),
 ) -> u8 {
     static WARNED: Once = Once::new();
@@ -207,8 +208,8 @@ fn run_one(
             "start_ms": outcome.start_ms,
             "run_ms": outcome.run_ms,
         });
-        if let Some(fork) = fork {
-            line["parent_pause_ms"] = (fork.pause.as_micros() as f64 / 1000.0).into();
+        if let Some(pause) = fork {
+            line["parent_pause_ms"] = (pause.as_micros() as f64 / 1000.0).into();
         }
         for (key, kept) in ["stdout", "stderr"].into_iter().zip(&outcome.streams) {
             kept.add_to(&mut line, key);
@@ -232,17 +233,14 @@ fn detach(args: &FanOut, sandbox: Sandbox) -> Result<Option<u8>> {
 
 fn collect(args: &FanOut, sandbox: &Sandbox, outcome: &mut Outcome) -> Result<Option<u8>> {
     let started = Instant::now();
-    let mut child = match &args.argv[..] {
-        [] => sandbox.attach()?,
+    let child = match &args.argv[..] {
+        [] => sandbox.attach(args.command.timeout)?,
         [program, arguments @ ..] => {
             let mut command = sandbox.command(program);
             args.command.timeout.map(|timeout| command.timeout(timeout));
             command.args(arguments).spawn()?
         }
     };
-    if let Some(timeout) = args.command.timeout {
-        child.set_timeout(timeout.saturating_sub(started.elapsed()));
-    }
     let [stdout, stderr] = &mut outcome.streams;
     let status = match (args.json, args.clones) {
         (true, _) => child.wait_into(stdout, stderr),

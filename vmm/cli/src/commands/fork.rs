@@ -26,6 +26,6 @@ pub(super) fn run(args: &Args) -> Result<u8> {
         let parent = super::open_sandbox(&args.parent)?;
         let (builder, cost) = progress::show("copying", |_| parent.fork())?;
         super::snapshot::explain_long_pause(&cost);
-        Ok((builder, Some(cost)))
+        Ok((builder, Some(cost.pause)))
     })
 }

@@ -39,11 +39,11 @@ pub(super) fn run(args: &Args) -> Result<u8> {
 }
 
 fn to_json(info: &Info) -> Value {
-    let is_running = info.stopped.is_none();
+    let is_running = info.stop_reason.is_none();
     json!({
         "name": info.name,
         "state": if is_running { "running" } else { "stopped" },
-        "reason": info.stopped,
+        "reason": info.stop_reason,
         "exit_code": info.exit_code,
         "detached": info.is_detached,
         "started": info.started.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs(),
@@ -62,7 +62,7 @@ fn to_row(info: &Info) -> [String; 6] {
         seconds @ ..7200 => format!("{}m", seconds / 60),
         seconds => format!("{}h", seconds / 3600),
     };
-    let state = match (&info.stopped, info.exit_code) {
+    let state = match (&info.stop_reason, info.exit_code) {
         (Some(reason), _) => format!("stopped: {reason}"),
         (None, Some(code)) => format!("running; its command exited with {code}"),
         (None, None) => "running".into(),

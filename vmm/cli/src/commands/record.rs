@@ -39,11 +39,14 @@ pub(super) fn run(args: &Args) -> Result<u8> {
         Builder::from_snapshot(&args.snapshot).program("/proc/self/exe").without_prefetch();
     let builder = args.share.iter().try_fold(builder, |it, text| share::apply(it, text))?;
     let trial = args.input.iter().fold(builder, Builder::input).start()?;
-    let mut child = match &args.argv[..] {
-        [] => trial.attach()?,
-        [program, arguments @ ..] => trial.command(program).args(arguments).spawn()?,
+    let child = match &args.argv[..] {
+        [] => trial.attach(args.timeout)?,
+        [program, arguments @ ..] => {
+            let mut command = trial.command(program);
+            args.timeout.map(|timeout| command.timeout(timeout));
+            command.args(arguments).spawn()?
+        }
     };
-    args.timeout.into_iter().for_each(|timeout| child.set_timeout(timeout));
     let status = child.wait_into(&mut io::stdout(), &mut io::stderr())?;
     ensure!(status.success(), "the trial ended with {status}, so nothing was recorded");
     trial.record_working_set(&args.snapshot)?;

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use calve_machine::{CpuFeatures, MAX_VCPUS};
-use calve_sandbox::{Builder, Command, Progress, Sandbox};
+use calve_sandbox::internal::{self, Progress};
+use calve_sandbox::{Builder, Sandbox};
 
 use super::console;
 use super::console_devices::DeviceArgs;
@@ -116,7 +117,7 @@ pub(super) fn run(args: &Args) -> Result<u8> {
     let wants_terminal =
         args.tty || args.argv.is_empty() && io::stdin().is_terminal() && io::stdout().is_terminal();
     let mut command = command.unwrap_or_else(|| sandbox.command("/bin/sh"));
-    foreground::run(&mut command, Command::spawn_main, wants_terminal, args.command.timeout)
+    foreground::run(&mut command, internal::spawn_main, wants_terminal, args.command.timeout)
 }
 
 fn is_linux(kernel: &Path) -> bool {
@@ -138,7 +139,7 @@ fn start(args: &Args, builder: Builder) -> Result<Sandbox> {
     builder = args.modules.iter().fold(builder, Builder::modules);
     builder = args.append.iter().fold(builder, Builder::kernel_argument);
     let start_quietly = |relabel: &(dyn Fn(String) + Sync)| {
-        builder.start_with_progress(|Progress { activity, done, total, .. }| {
+        internal::start_with_progress(&builder, |Progress { activity, done, total }| {
             relabel(match total {
                 0 => format!("{activity} {} MiB", done >> 20),
                 _ if done >= total => "starting".into(),
@@ -147,7 +148,7 @@ fn start(args: &Args, builder: Builder) -> Result<Sandbox> {
         })
     };
     let sandbox = match args.console {
-        true => builder.clone().show_console().start()?,
+        true => internal::show_console(builder.clone()).start()?,
         false => progress::show("starting", start_quietly)?,
     };
     sandbox.info().warnings.iter().for_each(report);
