@@ -1,0 +1,1 @@
+../agent/compile.rs
