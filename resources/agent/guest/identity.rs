@@ -4,40 +4,18 @@ use alloc::vec::Vec;
 
 use crate::boot::make_folder;
 use crate::failure::{Context, Result};
-use crate::network::{self, Network};
+use crate::network;
+use crate::requests::Identity;
 use crate::sys::files::{self, CREATE, NO_FOLLOW, NONBLOCKING, WRITE};
 use crate::sys::{Errno, Fd, system};
 use crate::text::{dotted, hexadecimal, split};
-use crate::wire::Fields;
 
 /// Ends the line of `/etc/hosts` that the next identity replaces.
 const HOSTS_MARK: &[u8] = b" # calve";
 /// Debian's address for the name of a host that has no other.
 const OWN_LOOPBACK: [u8; 4] = [127, 0, 1, 1];
 
-pub struct Identity<'a> {
-    seconds: u64,
-    nanos: u32,
-    entropy: [u8; 32],
-    machine_id: [u8; 16],
-    hostname: &'a [u8],
-    network: Option<Network<'a>>,
-    pub message: &'a [u8],
-}
-
-impl<'a> Identity<'a> {
-    pub fn parse(mut fields: Fields<'a>) -> Result<Self> {
-        Ok(Self {
-            seconds: fields.u64()?,
-            nanos: fields.u32()?,
-            entropy: fields.array()?,
-            machine_id: fields.array()?,
-            hostname: fields.bytes()?,
-            network: if fields.flag()? { Some(Network::parse(&mut fields)?) } else { None },
-            message: fields.bytes()?,
-        })
-    }
-
+impl Identity<'_> {
     pub fn assume(&self, random_device: &Fd) -> Result {
         system::set_wall_clock(self.seconds, self.nanos).or_cannot("set", "the clock")?;
         system::reseed(random_device, self.entropy).or_cannot("reseed", "the random generator")?;

@@ -20,6 +20,7 @@ mod identity;
 mod link;
 mod network;
 mod ready;
+mod requests;
 mod server;
 mod sys;
 mod text;

@@ -1,28 +1,11 @@
 //! eth0.
 
 use crate::failure::{Context, Failure, Result};
+use crate::requests::Network;
 use crate::sys::net::{Interface, Ipv4};
 use crate::sys::{Errno, files, tolerate};
-use crate::wire::Fields;
 
 const NOWHERE: Ipv4 = [0; 4];
-
-pub struct Network<'a> {
-    mac: [u8; 6],
-    pub address: Ipv4,
-    mask: u32,
-    gateway: Ipv4,
-    pub nameservers: &'a [Ipv4],
-}
-
-impl<'a> Network<'a> {
-    pub fn parse(fields: &mut Fields<'a>) -> Result<Self> {
-        let (mac, address, [prefix_len]) = (fields.array()?, fields.array()?, fields.array()?);
-        let mask = !u32::MAX.checked_shr(prefix_len.into()).unwrap_or(0);
-        let (gateway, nameservers) = (fields.array()?, fields.bytes()?.as_chunks().0);
-        Ok(Self { mac, address, mask, gateway, nameservers })
-    }
-}
 
 pub fn configure(network: Option<&Network>) -> Result {
     let eth0 = Interface::named("eth0").or_cannot("open", "a socket")?;

@@ -5,9 +5,9 @@ use core::convert::Infallible;
 
 use crate::exec::Processes;
 use crate::failure::{Context, Failure, Result};
-use crate::identity::Identity;
 use crate::link::{Link, Message};
 use crate::ready::Ready;
+use crate::requests::Identity;
 use crate::sys::{Errno, Fd, Poll, files, net};
 use crate::tunnel::Tunnel;
 use crate::wire::{self, Fields, MAX_REQUEST_BYTES, kind};

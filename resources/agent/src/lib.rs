@@ -11,8 +11,13 @@ mod copy;
 mod error;
 #[path = "../guest/frame.rs"]
 mod frame;
+#[cfg(test)]
+mod fuzz;
 mod process;
 mod request;
+#[cfg(test)]
+#[path = "../guest/requests.rs"]
+mod requests;
 #[path = "../guest/wire.rs"]
 mod wire;
 
@@ -47,9 +52,3 @@ pub const SHARE_MODULES: &[&str] = &["9pnet_virtio", "9p"];
 
 /// With a file of this name in the initramfs, that stays the root.
 pub const NO_DISK_MARK: &str = wire::NO_DISK_MARK;
-
-/// The version of the protocol that this client and [`INIT`] speak.
-pub const PROTOCOL_VERSION: u32 = wire::VERSION;
-
-/// The longest [`Identity::message`].
-pub const MAX_MESSAGE_BYTES: usize = wire::MAX_MESSAGE_BYTES;

@@ -62,11 +62,17 @@ impl Process {
     }
 
     /// Takes the program's standard input, which can be done once. Until then it stays open.
-    pub fn input(&self) -> io::Result<Input> {
+    /// After the deadline, writes fail with [`ErrorKind::TimedOut`].
+    pub fn input(&self, deadline: Option<Instant>) -> io::Result<Input> {
         let connection = Arc::default();
         (self.input.set(Arc::clone(&connection)))
             .map_err(|_| io::Error::other("the process's input has been taken already"))?;
-        Ok(Input { control: self.control(), process: self.connection.stream.clone(), connection })
+        Ok(Input {
+            control: self.control(),
+            process: self.connection.stream.clone(),
+            connection,
+            deadline,
+        })
     }
 
     /// A handle for other threads.
@@ -95,6 +101,7 @@ pub struct Input {
     control: Control,
     process: Arc<UnixStream>,
     connection: Arc<OnceLock<Connection>>,
+    deadline: Option<Instant>,
 }
 
 impl Input {
@@ -102,7 +109,8 @@ impl Input {
         if let Some(connection) = self.connection.get() {
             return Ok(connection);
         }
-        let (Control { agent, id }, deadline) = (&self.control, control_deadline());
+        let Control { agent, id } = &self.control;
+        let deadline = self.deadline.into_iter().chain(control_deadline()).min();
         let mut connection = agent.open(request(kind::INPUT).u32(*id), deadline)?;
         connection.await_done(deadline)?;
         Ok(self.connection.get_or_init(|| connection))
@@ -111,11 +119,12 @@ impl Input {
 
 impl Write for Input {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        match self.connect().and_then(|connection| connection.send(bytes, None)) {
+        match self.connect().and_then(|connection| connection.send(bytes, self.deadline)) {
             Ok(()) => Ok(bytes.len()),
             Err(error @ (Error::Disconnected | Error::NotListening | Error::Guest { .. })) => {
                 Err(io::Error::new(ErrorKind::BrokenPipe, error))
             }
+            Err(error @ Error::TimedOut) => Err(io::Error::new(ErrorKind::TimedOut, error)),
             Err(error) => Err(io::Error::other(error)),
         }
     }
@@ -126,12 +135,13 @@ impl Write for Input {
 }
 
 impl Drop for Input {
-    /// If this fails, the process has gone.
+    /// If this fails, the process has gone, or the agent has answered a request that it has not read.
     fn drop(&mut self) {
         if let Some(connection) = self.connection.get() {
             let _ = connection.stream.shutdown(Shutdown::Write);
         } else {
-            let _ = net::send(&self.process, &wire::header(kind::NO_INPUT, 0), SendFlags::NOSIGNAL);
+            let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+            let _ = net::send(&self.process, &wire::header(kind::NO_INPUT, 0), flags);
         }
     }
 }

@@ -23,6 +23,7 @@ pub struct Identity {
     /// With `None`, eth0 goes down and has no address.
     pub network: Option<Network>,
     /// Becomes `/run/calve/identity`, and is what readers of `/run/calve/ready` get in a clone.
+    /// It may have up to 1 MiB.
     pub message: Vec<u8>,
 }
 

@@ -24,7 +24,8 @@ pub struct Child {
     witness: Option<Witness>,
 }
 
-/// The standard input of a [`Child`].
+/// The standard input of a [`Child`]. A write waits for the process to read, until the command's
+/// timeout.
 pub struct ChildStdin(Input);
 
 /// Reaches a [`Child`] while another thread waits for it.
@@ -38,7 +39,7 @@ impl Child {
         has_input: bool,
     ) -> Result<Self> {
         let stdin = has_input
-            .then(|| process.input().map(ChildStdin))
+            .then(|| process.input(deadline).map(ChildStdin))
             .transpose()
             .during(|| "open a command's input")?;
         Ok(Self { stdin, process, deadline, witness: None })
@@ -143,4 +144,28 @@ opaque_debug!(Child, ChildStdin, Controller);
 /// The status as a shell gives it.
 pub fn exit_code(status: ExitStatus) -> i32 {
     status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+    use crate::Error;
+
+    #[test]
+    fn endless_output_is_not_collected_for_ever() {
+        let (client, mut guest) = UnixStream::pair().unwrap();
+        std::thread::spawn(move || -> io::Result<()> {
+            guest.write_all(b"OK 1\n\x43\x04\0\0\x01\0\0\0")?;
+            let output = [&b"\x44\0\0\x01"[..], &[0; 64 << 10]].concat();
+            std::iter::repeat(&output).try_for_each(|frame| guest.write_all(frame))
+        });
+        let process = calve_agent::Agent::new(move || client.try_clone()).attach(None).unwrap();
+        let error =
+            Child::new(process.unwrap(), None, false).unwrap().wait_with_output().unwrap_err();
+        assert!(
+            matches!(error, Error::Io { cause, .. } if cause.kind() == io::ErrorKind::FileTooLarge)
+        );
+    }
 }

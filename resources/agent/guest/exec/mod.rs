@@ -9,10 +9,10 @@ mod user;
 use alloc::vec::Vec;
 
 use self::process::{Process, Progress};
-use self::spawn::Command;
 use crate::boot::lacks;
 use crate::failure::{Context, Failure, Result};
 use crate::link::Link;
+use crate::requests::Command;
 use crate::sys::{self, Errno, Fd, Poll};
 use crate::wire::{Fields, MAX_PAYLOAD_BYTES};
 use crate::workload::Workload;
@@ -84,7 +84,7 @@ impl Processes {
             }
             Ok((command.spawn(workload)?, command.is_main, command.starts_detached))
         };
-        match Command::parse(fields).and_then(spawn) {
+        match Command::parse(fields).map_err(Failure::from).and_then(spawn) {
             Ok((child, is_main, starts_detached)) => {
                 self.last_id = self.last_id.wrapping_add(1);
                 self.all.push(Process::new(self.last_id, child, is_main, starts_detached, link));

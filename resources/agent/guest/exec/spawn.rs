@@ -7,27 +7,17 @@ use alloc::vec::Vec;
 
 use super::user::User;
 use crate::failure::{Context, Failure, Result};
+use crate::requests::Command;
 use crate::sys::process::{self, Pid};
 use crate::sys::{self, Errno, Fd, files, terminal};
 use crate::text::split;
-use crate::wire::{Fields, kind};
+use crate::wire::kind;
 use crate::workload::Workload;
 
 const DEFAULT_PATH: &[u8] = b"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const DEFAULT_TERM: &[u8] = b"TERM=xterm";
 /// What `select` can handle. A program can raise it.
 const DEFAULT_DESCRIPTORS: u32 = 1024;
-
-pub struct Command<'a> {
-    arguments: Vec<&'a [u8]>,
-    /// Each is `NAME=VALUE`.
-    environment: Vec<&'a [u8]>,
-    workdir: &'a [u8],
-    user: &'a [u8],
-    pub is_main: bool,
-    pub starts_detached: bool,
-    terminal_size: Option<(u32, u32)>,
-}
 
 /// The agent's ends, none of which blocks.
 pub struct Child {
@@ -40,19 +30,6 @@ pub struct Child {
 }
 
 impl<'a> Command<'a> {
-    pub fn parse(mut fields: Fields<'a>) -> Result<Self> {
-        let mut list =
-            || (0..fields.u32()?).map(|_| Ok(fields.bytes()?)).collect::<Result<Vec<_>>>();
-        let (arguments, environment) = (list()?, list()?);
-        let (workdir, user, is_main) = (fields.bytes()?, fields.bytes()?, fields.flag()?);
-        let terminal_size = fields.flag()?.then_some((fields.u32()?, fields.u32()?));
-        let starts_detached = fields.flag()?;
-        if arguments.is_empty() {
-            return Err(Failure::new(Errno::INVAL, "the command is empty"));
-        }
-        Ok(Self { arguments, environment, workdir, user, is_main, starts_detached, terminal_size })
-    }
-
     pub fn spawn(&self, workload: &Workload) -> Result<Child> {
         match self.terminal_size {
             Some((rows, columns)) => self.spawn_on_terminal(rows, columns, workload),

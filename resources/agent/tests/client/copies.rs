@@ -166,26 +166,6 @@ fn endless_trees_end() {
 }
 
 #[test]
-fn random_trees_stay_inside() {
-    let (scene, mut random) = (Scene::new(), fastrand::Rng::with_seed(2));
-    let targets = [scene.path("outside"), scene.path("outside/secret"), "../..".into()];
-    for round in 0..200 {
-        let mut frames = vec![entry(FOLDER, b"", 0o755)];
-        for _ in 0..12 {
-            let name = random.choice([&b"a"[..], b"a", b"secret", b"outside"]).unwrap();
-            frames.push(match random.u8(..16) {
-                0..4 => file(name, b"new"),
-                4..9 => link(name, random.choice(&targets).unwrap()),
-                9..13 => entry(FOLDER, name, 0o755),
-                13..15 => frame(END, b""),
-                _ => frame(random.u8(95..102), &random.u64(..).to_le_bytes()),
-            });
-        }
-        let _ = scene.copy(&replying(&frames), &format!("/{}", round / 4), "in");
-    }
-}
-
-#[test]
 fn what_is_sent_comes_back_the_same() {
     let scene = Scene::new();
     let (source, odd_name) = (scene.path("in/source"), OsStr::from_bytes(b"\xff\n"));

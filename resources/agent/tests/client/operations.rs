@@ -1,11 +1,15 @@
 //! Requests, replies and processes.
 
 use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::net::UnixStream;
 use std::sync::{Mutex, mpsc};
+use std::time::Duration;
 
-use calve_agent::{Error, Event, Exec, INIT, Identity, MAX_MESSAGE_BYTES};
+use calve_agent::{Agent, Error, Event, Exec, INIT, Identity};
 
 use crate::script::*;
+
+const MAX_MESSAGE_BYTES: usize = 1 << 20;
 
 fn identity(hostname: &str, message_bytes: usize) -> Identity {
     Identity { hostname: hostname.into(), network: None, message: vec![7; message_bytes] }
@@ -128,7 +132,7 @@ fn empty_output_and_impossible_statuses_are_refused() {
 }
 
 /// Tells of each connection once it has ended: its operation, its fields and all that followed.
-fn recorder() -> (calve_agent::Agent, mpsc::Receiver<(u8, Vec<u8>)>) {
+fn recorder() -> (Agent, mpsc::Receiver<(u8, Vec<u8>)>) {
     let (record, records) = mpsc::channel();
     let agent = agent(move |operation, fields, mut stream| {
         let is_exec = operation == 5;
@@ -144,8 +148,8 @@ fn recorder() -> (calve_agent::Agent, mpsc::Receiver<(u8, Vec<u8>)>) {
 fn input_and_signals_have_connections_of_their_own() {
     let (agent, records) = recorder();
     let process = start(&agent).unwrap();
-    let mut input = process.input().unwrap();
-    assert!(process.input().is_err());
+    let mut input = process.input(None).unwrap();
+    assert!(process.input(None).is_err());
     input.write_all(b"data").unwrap();
     process.control().signal(15).unwrap();
     assert_eq!(records.recv().unwrap(), (8, vec![42, 0, 0, 0, 15, 0, 0, 0]));
@@ -161,28 +165,67 @@ fn input_and_signals_have_connections_of_their_own() {
 #[test]
 fn unused_input_costs_no_connection() {
     let (agent, records) = recorder();
-    drop(start(&agent).unwrap().input());
+    drop(start(&agent).unwrap().input(None));
     assert_eq!(records.recv().unwrap(), (5, frame(NO_INPUT, b"")));
 }
 
 #[test]
-fn garbage_never_panics_or_hangs() {
-    let mut random = fastrand::Rng::with_seed(1);
-    for _ in 0..300 {
-        let mut frames = vec![number(STARTED, 1); random.usize(..2)];
-        for _ in 0..random.usize(..6) {
-            let payload: Vec<_> =
-                (0..random.usize(..12)).map(|_| random.u8(..) & random.u8(..3)).collect();
-            frames.push(if random.u8(..8) == 0 {
-                payload
-            } else {
-                frame(random.u8(63..73), &payload)
-            });
-        }
-        let agent = replying(&frames);
-        let _ = agent.freeze(None);
-        if let Ok(Some(mut process)) = agent.attach(None) {
-            while let Ok(Event::Stdout(_) | Event::Stderr(_)) = process.next(None) {}
-        }
+fn input_that_is_never_read_does_not_outlast_the_deadline() {
+    let (keep, _kept) = mpsc::channel();
+    let deaf = agent(move |operation, _, mut stream| {
+        stream.write_all(&number(if operation == 5 { STARTED } else { DONE }, 1))?;
+        keep.send(stream).map_err(io::Error::other)
+    });
+    let process = start(&deaf).unwrap();
+    let flood = io::copy(&mut io::repeat(0), &mut process.input(within(50)).unwrap());
+    assert_eq!(flood.unwrap_err().kind(), ErrorKind::TimedOut);
+}
+
+#[test]
+fn ending_the_input_does_not_wait_for_a_full_connection() {
+    let (client, mut server) = UnixStream::pair().unwrap();
+    server.write_all(&[&b"OK 1\n"[..], &number(STARTED, 1)].concat()).unwrap();
+    let shared = client.try_clone().unwrap();
+    let process = start(&Agent::new(move || shared.try_clone())).unwrap();
+    while rustix::net::send(&client, &[0; 4096], rustix::net::SendFlags::DONTWAIT).is_ok() {}
+    let (report, dropped) = mpsc::channel();
+    std::thread::spawn(move || report.send(process.input(None).map(drop)));
+    dropped.recv_timeout(Duration::from_secs(30)).unwrap().unwrap();
+}
+
+/// Snapshots hold agents that read exactly these bytes.
+#[test]
+fn requests_keep_the_form_of_version_1() {
+    let (record, requests) = mpsc::channel();
+    let agent = agent(move |operation, fields, mut stream| {
+        record.send([&[operation], fields].concat()).unwrap();
+        stream.write_all(&number(if operation == 5 { STARTED } else { DONE }, 9))
+    });
+    let exec = Exec {
+        argv: vec!["a".into()],
+        env: vec![("B".into(), "c".into())],
+        workdir: Some("d".into()),
+        user: Some("e".into()),
+        terminal: Some((2, 3)),
+        is_main: true,
+        starts_detached: false,
+    };
+    agent.exec(&exec, None).unwrap().control().resize(2, 3).unwrap();
+    agent.mount("a", "b".as_ref(), true, None).unwrap();
+    for call in [Agent::freeze, Agent::thaw, Agent::wait_until_ready] {
+        call(&agent, None).unwrap();
     }
+    assert!(agent.attach(None).unwrap().is_none());
+    let expected = [
+        "5 1000 1000a 1000 3000B=c 1000d 1000e 1 1 2000 3000 0",
+        "9 9000 2000 3000",
+        "\x0c 1000a 1000b 1",
+        "2",
+        "3",
+        "4",
+        "6",
+    ];
+    let byte = |it: u8| if it.is_ascii_digit() { it - b'0' } else { it };
+    let bytes = |text: &str| Vec::from_iter(text.bytes().filter(|&it| it != b' ').map(byte));
+    assert_eq!(Vec::from_iter(requests.try_iter()), expected.map(bytes));
 }

@@ -1,0 +1,206 @@
+//! Each end of the protocol against any bytes from the other.
+
+use std::fs::{self, Permissions};
+use std::io::Write;
+use std::net::Shutdown;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::Mutex;
+
+use crate::frame::Frame;
+use crate::wire::{Fields, HEADER_BYTES, Truncated, kind};
+use crate::{Agent, Error, Event, Exec, Identity, Network, Result, requests};
+
+const COPY_LIMIT: u64 = 100;
+/// A socket holds this much, so the guest needs no thread.
+const MAX_INPUT_BYTES: usize = 100 << 10;
+
+/// An input is an operation's number, and the guest's answer to it. With the top bit set in the
+/// number, it is that request's fields.
+#[test]
+fn fuzz_agent() {
+    let top = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+    let path = |name| top.path().join(name);
+    ["in", "outside"].into_iter().for_each(|name| fs::create_dir(path(name)).unwrap());
+    fs::write(path("outside/secret"), "kept").unwrap();
+    let outside = || {
+        let stats = ["", "outside", "outside/secret"].map(|name| path(name).metadata().unwrap());
+        stats.map(|stat| (stat.ctime(), stat.ctime_nsec(), stat.size(), stat.mode()))
+    };
+    let before = outside();
+
+    calve_fuzz::check(&samples(), 5000, |input| {
+        let [operation, bytes @ ..] = &input[..input.len().min(MAX_INPUT_BYTES)] else { return };
+        let outcome = match (operation & 0x7f, operation & 0x80 != 0) {
+            (operation, true) => return parse_request(operation, bytes),
+            (kind::EXEC | kind::ATTACH, _) => follow_process(*operation, bytes),
+            // Were there a hole, an absolute path would lead beyond this test's files.
+            (kind::COPY_OUT, _) if bytes.windows(2).any(|pair| pair == b"\0/") => return,
+            (kind::COPY_OUT, _) => {
+                symlink("../outside", path("in/old")).unwrap();
+                let outcome = saying(bytes).copy_out("/.".as_ref(), &path("in"), COPY_LIMIT);
+                let written = check_and_empty(&path("in"));
+                assert!(written <= COPY_LIMIT + "../outside".len() as u64, "{written} bytes");
+                assert_eq!(outside(), before);
+                outcome
+            }
+            (kind::COPY_IN, _) => saying(bytes).copy_in(&path("outside"), "/".as_ref()),
+            (kind::IDENTIFY, _) => saying(bytes).identify(&identity(), None).map(drop),
+            _ => saying(bytes).wait_until_ready(None),
+        };
+        if let Err(error) = outcome {
+            assert!(!error.to_string().contains(char::is_control), "{error:?}");
+            assert!(error.to_string().len() < 8 << 10 && !matches!(error, Error::TimedOut));
+        }
+    });
+}
+
+/// A guest that says this on its one connection, and no more.
+fn saying(bytes: &[u8]) -> Agent {
+    let (client, mut server) = UnixStream::pair().unwrap();
+    server.write_all(bytes).and_then(|()| server.shutdown(Shutdown::Write)).unwrap();
+    let ends = Mutex::new((Some(client), server));
+    Agent::new(move || Ok(ends.lock().unwrap().0.take().unwrap()))
+}
+
+fn follow_process(operation: u8, bytes: &[u8]) -> Result<()> {
+    let process = match operation {
+        kind::EXEC => Some(saying(bytes).exec(&exec(), None)?),
+        _ => saying(bytes).attach(None)?,
+    };
+    let (Some(mut process), mut left) = (process, bytes.len()) else { return Ok(()) };
+    loop {
+        match process.next(None)? {
+            Event::Stdout(data) | Event::Stderr(data) => {
+                assert!(!data.is_empty() && data.len() < left);
+                left -= data.len();
+            }
+            Event::Exit(status) => {
+                use std::os::unix::process::ExitStatusExt;
+                let status = std::process::ExitStatus::from_raw(status);
+                assert!(status.code().is_some() || status.signal().is_some_and(|it| it <= 64));
+                return Ok(());
+            }
+        }
+    }
+}
+
+/// Returns the bytes that its files and links had.
+fn check_and_empty(folder: &Path) -> u64 {
+    fs::set_permissions(folder, Permissions::from_mode(0o700)).unwrap();
+    let remove = |entry: std::io::Result<fs::DirEntry>| {
+        let path = entry.unwrap().path();
+        let stat = path.symlink_metadata().unwrap();
+        assert_eq!(stat.mode() & 0o6000, 0, "{path:?}");
+        if !stat.is_dir() {
+            return fs::remove_file(path).map(|()| stat.size()).unwrap();
+        }
+        // Or a deep tree's paths would be too long.
+        let opened = fs::set_permissions(&path, Permissions::from_mode(0o700));
+        let handle = opened.and_then(|()| fs::File::open(&path)).unwrap();
+        let short = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&handle));
+        (check_and_empty(short.as_ref()), fs::remove_dir(path).unwrap()).0
+    };
+    fs::read_dir(folder).unwrap().map(remove).sum()
+}
+
+/// What a later host adds to a request changes nothing.
+fn parse_request(operation: u8, bytes: &[u8]) {
+    fn agree<T: PartialEq + std::fmt::Debug>([own, later]: [std::result::Result<T, Truncated>; 2]) {
+        own.into_iter().for_each(|own| assert_eq!(Some(&own), later.as_ref().ok()));
+    }
+    let longer = [bytes, b"\x01later"].concat();
+    let both = [Fields(bytes), Fields(&longer)];
+    match operation {
+        kind::IDENTIFY => agree(both.map(requests::Identity::parse)),
+        _ => agree(both.map(requests::Command::parse)),
+    }
+}
+
+fn exec() -> Exec {
+    Exec {
+        argv: vec!["ls".into(), "".into()],
+        env: vec![("A".into(), "=".into())],
+        workdir: Some("/srv".into()),
+        user: Some("www:1".into()),
+        terminal: Some((24, 80)),
+        is_main: true,
+        starts_detached: false,
+    }
+}
+
+fn identity() -> Identity {
+    let [address, gateway] = [2, 1].map(|last| [10, 0, 0, last].into());
+    let network =
+        Network { mac: [6; 6], address, prefix_len: 30, gateway, nameservers: vec![gateway] };
+    Identity { hostname: "w".into(), network: Some(network), message: b"{}".into() }
+}
+
+fn fields_of(request: Result<Frame>) -> Vec<u8> {
+    request.unwrap().finish().split_off(HEADER_BYTES + size_of::<u32>())
+}
+
+fn samples() -> Vec<Vec<u8>> {
+    let number = |kind, value| Frame::new(kind).u32(value).finish();
+    let data = |kind, bytes: &[u8]| Frame::new(kind).array(bytes).finish();
+    let failure = |kind| Frame::new(kind).u32(2).bytes(b"cannot \x1b[ \xff:").finish();
+    let entry = |kind, name: &str| Frame::new(kind).bytes(name.as_bytes()).u32(0o6755).finish();
+    let end = || data(kind::END, b"");
+    let file = |name| [entry(kind::FILE, name), data(kind::DATA, &[7; 30]), end()].concat();
+    let folder =
+        |name, inside: &[Vec<u8>]| [entry(kind::FOLDER, name), inside.concat(), end()].concat();
+    let link = |name: &str, to: &str| {
+        Frame::new(kind::SYMLINK).bytes(name.as_bytes()).bytes(to.as_bytes()).finish()
+    };
+    let output = [data(kind::STDOUT, b"out"), data(kind::STDERR, b"err")].concat();
+    let trees = [
+        vec![file("a"), folder("b", &[file("a"), link("c", "a")]), file("a"), file("d")],
+        vec![link("a", "../outside/secret"), file("a")],
+        vec![link("a", "../outside"), folder("a", &[file("secret")])],
+        vec![file("old"), folder("..", &[file("secret")])],
+        vec![folder("old", &[file("secret")])],
+        vec![file("../outside/secret")],
+        vec![entry(kind::FILE, "a"), failure(kind::FAILED)],
+    ];
+    let answers = [
+        (kind::EXEC, vec![number(kind::STARTED, 1), output.clone(), number(kind::EXIT, 1 << 8)]),
+        (kind::EXEC, vec![failure(kind::CANNOT_EXEC)]),
+        (kind::ATTACH, vec![number(kind::STARTED, 1), output, number(kind::EXIT, 9)]),
+        (kind::AWAIT_READY, vec![failure(kind::FAILED)]),
+        (kind::IDENTIFY, vec![number(kind::DONE, 1)]),
+        (kind::COPY_IN, vec![number(kind::DONE, 1)]),
+    ];
+    let copies = trees.map(|tree| (kind::COPY_OUT, vec![folder("", &tree)]));
+    let answer = |(operation, frames): (u8, Vec<Vec<u8>>)| {
+        [&[operation][..], b"OK 1\n", &frames.concat()].concat()
+    };
+    let requests = [(kind::EXEC, exec().encode()), (kind::IDENTIFY, identity().encode())];
+    let requests = requests.map(|(kind, frame)| [vec![kind | 0x80], fields_of(frame)].concat());
+    answers.into_iter().chain(copies).map(answer).chain(requests).collect()
+}
+
+#[test]
+fn the_agent_reads_what_the_host_writes() {
+    let fields = fields_of(exec().encode());
+    let expected = requests::Command {
+        arguments: vec![b"ls", b""],
+        environment: vec![b"A=="],
+        workdir: b"/srv",
+        user: b"www:1",
+        is_main: true,
+        starts_detached: false,
+        terminal_size: Some((24, 80)),
+    };
+    assert_eq!(requests::Command::parse(Fields(&fields)).ok(), Some(expected));
+
+    let fields = fields_of(identity().encode());
+    // As the agents in snapshots of version 1 expect it, after the time and the random bytes.
+    let tail = b"\x01\0\0\0w\x01\x06\x06\x06\x06\x06\x06\n\0\0\x02\x1e\n\0\0\x01\x04\0\0\0\n\0\0\x01\x02\0\0\0{}";
+    assert_eq!(&fields[60..], tail);
+    let read = requests::Identity::parse(Fields(&fields)).ok().unwrap();
+    let (address, gateway) = ([10, 0, 0, 2], [10, 0, 0, 1]);
+    let network =
+        requests::Network { mac: [6; 6], address, mask: !3, gateway, nameservers: &[gateway] };
+    assert_eq!((read.hostname, read.network, read.message), (&b"w"[..], Some(network), &b"{}"[..]));
+}
