@@ -63,6 +63,21 @@ fn a_clone_holds_nothing_that_could_write_to_its_snapshot_or_lead_out() -> Resul
 }
 
 #[test]
+fn a_guest_cannot_connect_to_the_host_and_trying_costs_no_descriptor() -> Result<()> {
+    require!(Kvm, Root);
+    let desk = Desk::with_snapshot()?;
+    desk.sh("calve clone snap -d --name a; calve exec a -- vsock-echo 7")?;
+    let processes = [desk.pid("a", "pid")?, desk.pid("a", "supervisor_pid")?].map(Process::of);
+    let count =
+        || processes.iter().map(|it| Ok(names_in(it.path("fd"))?.len())).sum::<Result<usize>>();
+    let (before, sandbox) = (count()?, calve_sandbox::Home::at(&desk.home)?.open("a")?);
+    for port in 1000..1050 {
+        assert_eq!(sandbox.command(format!("vsock-connect {port} 7")).output()?.stdout, b"= 0\n");
+    }
+    eventually("the connections have closed", || Ok(count()? <= before))
+}
+
+#[test]
 fn no_jail_leaves_only_the_seccomp_filter() -> Result<()> {
     require!(Kvm, Root);
     let desk = Desk::with_snapshot()?;

@@ -63,3 +63,15 @@ pub(crate) fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Resul
     socket.read_exact(&mut json)?;
     Ok((serde_json::from_slice(&json)?, files))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_past_the_limit_is_refused_before_it_arrives() {
+        let (mut monitor, socket) = UnixStream::pair().unwrap();
+        monitor.write_all(&u32::MAX.to_le_bytes()).unwrap();
+        assert!(receive::<()>(&socket).unwrap_err().to_string().contains("the limit"));
+    }
+}

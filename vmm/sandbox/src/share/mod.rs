@@ -6,6 +6,8 @@
 pub(crate) mod choose;
 mod fids;
 mod folder;
+#[cfg(test)]
+mod fuzz;
 mod server;
 #[cfg(test)]
 mod tests;

@@ -2,8 +2,10 @@
 //! subject, so that it cannot hide a hole.
 
 use std::fs::{self, File, Permissions};
+use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
-use std::path::PathBuf;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 
 use calve_devices::virtio::ninep::{self, MAX_MESSAGE_LEN, MAX_STATE_LEN};
 use rustix::fs::{CWD, FileType, Mode, OFlags};
@@ -15,11 +17,11 @@ use super::server::Server;
 use super::wire::{self, Body, Fields};
 
 const ROOT: u32 = 0;
-const MAX_OPEN: usize = 8;
-const SECRET: &str = "a secret";
+pub(super) const MAX_OPEN: usize = 8;
+pub(super) const SECRET: &str = "a secret";
 
 /// `shared`, with a file and ways out, beside `outside`.
-struct Bench {
+pub(super) struct Bench {
     top: TempDir,
     server: Server,
 }
@@ -29,28 +31,40 @@ fn on(fid: u32) -> Body {
 }
 
 impl Bench {
-    fn new(is_read_only: bool) -> Self {
-        let top = TempDir::new_in(std::env::temp_dir().canonicalize().unwrap()).unwrap();
+    pub(super) fn new(is_read_only: bool) -> Self {
+        let usual = std::env::temp_dir();
+        let top = ["/dev/shm".as_ref(), &*usual]
+            .into_iter()
+            .find_map(|parent: &Path| TempDir::new_in(parent.canonicalize().ok()?).ok())
+            .unwrap();
         let path = |name| top.path().join(name);
-        for (folder, file, text) in
-            [("shared/sub", "shared/file", "text"), ("outside", "outside/secret", SECRET)]
-        {
-            fs::create_dir_all(path(folder)).unwrap();
-            fs::write(path(file), text).unwrap();
-        }
-        symlink("../outside", path("shared/up")).unwrap();
-        symlink(path("outside/secret"), path("shared/link")).unwrap();
+        ["shared", "outside"].into_iter().for_each(|name| fs::create_dir(path(name)).unwrap());
+        fs::write(path("outside/secret"), SECRET).unwrap();
         let server = Server::new(Folder::open(&path("shared"), is_read_only).unwrap(), MAX_OPEN);
         let mut bench = Self { top, server };
-        bench.ask(wire::ATTACH, on(ROOT)).unwrap();
+        bench.furnish();
+        bench.attach();
         bench
     }
 
-    fn path(&self, name: &str) -> PathBuf {
+    pub(super) fn furnish(&self) {
+        fs::create_dir(self.path("shared/sub")).unwrap();
+        fs::write(self.path("shared/file"), "text").unwrap();
+        symlink("../outside", self.path("shared/up")).unwrap();
+        symlink(self.path("outside/secret"), self.path("shared/link")).unwrap();
+    }
+
+    /// Forgets every handle, and makes one for the root.
+    pub(super) fn attach(&mut self) {
+        self.ask(ninep::RESTORE, Body::default()).unwrap();
+        self.ask(wire::ATTACH, on(ROOT)).unwrap();
+    }
+
+    pub(super) fn path(&self, name: &str) -> PathBuf {
         self.top.path().join(name)
     }
 
-    fn ask(&mut self, kind: u8, body: Body) -> Result<Vec<u8>> {
+    pub(super) fn ask(&mut self, kind: u8, body: Body) -> Result<Vec<u8>> {
         let mut reply = self.server.answer(&ninep::message(kind, [1, 2], &body.0)[4..]);
         assert_eq!((Fields(&reply).u32(), &reply[5..7]), (Ok(reply.len() as u32), &[1, 2][..]));
         let body = reply.split_off(7);
@@ -86,64 +100,9 @@ impl Bench {
     }
 
     /// Any change to a file or a folder shows in its ctime.
-    fn fingerprint(&self, names: &[&str]) -> Vec<(i64, i64, u64, u32)> {
+    pub(super) fn fingerprint(&self, names: &[&str]) -> Vec<(i64, i64, u64, u32)> {
         let stats = names.iter().map(|name| fs::metadata(self.path(name)).unwrap());
         stats.map(|stat| (stat.ctime(), stat.ctime_nsec(), stat.size(), stat.mode())).collect()
-    }
-
-    /// Requests of every type, whose fields are mostly well formed and always ill meant.
-    fn rampage(&mut self, seed: u64) -> usize {
-        let (mut rng, mut successes) = (fastrand::Rng::with_seed(seed), 0);
-        let absolute = self.path("outside/secret").display().to_string();
-        let names = [
-            "file",
-            "sub",
-            "up",
-            "link",
-            "secret",
-            "new",
-            "..",
-            ".",
-            "",
-            "a\0",
-            "../outside",
-            "up/secret",
-            &absolute,
-        ];
-        let shapes = [
-            (wire::ATTACH, "f"),
-            (wire::WALK, "ff1s"),
-            (wire::WALK, "ff2ss"),
-            (wire::OPEN, "fn"),
-            (wire::CREATE, "fsnn"),
-            (wire::SYMLINK, "fss"),
-            (wire::MKDIR, "fsn"),
-            (wire::MKNOD, "fsn"),
-            (wire::LINK, "ffs"),
-            (wire::RENAME, "fsfs"),
-            (wire::UNLINK, "fsn"),
-            (wire::SETATTR, "fnnqqqqqq"),
-            (wire::READ, "fqn"),
-            (wire::WRITE, "fqfq"),
-            (wire::READDIR, "fqn"),
-            (ninep::RESTORE, "fsnqqq"),
-        ];
-        for _ in 0..10_000 {
-            let (kind, shape) = shapes[rng.usize(..shapes.len())];
-            let mut body = shape.chars().fold(Body::default(), |body, field| match field {
-                'f' => body.u32(rng.u32(..4)),
-                'n' => body.u32([0, 2, 0o1002, OFlags::PATH.bits(), rng.u32(..)][rng.usize(..5)]),
-                'q' => body.u64(rng.u64(..2)),
-                's' => body.string(names[rng.usize(..names.len())].as_bytes()),
-                count => body.u16(count as u16 - u16::from(b'0')),
-            });
-            body.0.truncate(rng.usize(..20 * body.0.len()));
-            if let Ok(reply) = self.ask(if rng.u8(..20) == 0 { rng.u8(..) } else { kind }, body) {
-                assert!(!String::from_utf8_lossy(&reply).contains(&SECRET[1..]));
-                successes += 1;
-            }
-        }
-        successes
     }
 }
 
@@ -171,18 +130,6 @@ fn no_name_or_symlink_leads_out() {
     assert_eq!(bench.ask(wire::UNLINK, on(1).string(b"secret").u32(0)), Err(Errno::NOTDIR));
     assert_eq!(bench.ask(wire::CREATE, on(1).string(b"new").u32(2).u32(0)), Err(Errno::LOOP));
     assert_eq!(bench.fingerprint(&["outside", "outside/secret"]), before);
-}
-
-#[test]
-fn random_requests_change_nothing_outside_nor_in_a_read_only_folder() {
-    for (seed, is_read_only) in [(1, false), (2, false), (3, true)] {
-        let mut bench = Bench::new(is_read_only);
-        let all = ["", "outside", "outside/secret", "shared", "shared/file", "shared/sub"];
-        let guarded = if is_read_only { &all[..] } else { &all[..3] };
-        let before = bench.fingerprint(guarded);
-        assert!(bench.rampage(seed) > 500);
-        assert_eq!(bench.fingerprint(guarded), before);
-    }
 }
 
 #[test]
@@ -265,4 +212,23 @@ fn a_clone_opens_files_again_by_name_unless_they_have_changed() {
         bench.ask(ninep::RESTORE, forged).unwrap();
         assert_eq!(bench.read(1), Err(errno), "{path}");
     }
+}
+
+#[test]
+fn a_message_past_the_limit_ends_the_service_before_it_is_read() {
+    let (mut monitor, socket) = UnixStream::pair().unwrap();
+    monitor.write_all(&u32::MAX.to_le_bytes()).unwrap();
+    let end = super::serve(Bench::new(true).server, &socket);
+    assert_eq!(end.unwrap_err().kind(), ErrorKind::InvalidData);
+}
+
+/// Snapshots hold these bytes: for each handle its id, path, flags, size and time.
+#[test]
+fn saved_handles_keep_their_form() {
+    let mut bench = Bench::new(false);
+    bench.open(1, "file", OFlags::RDONLY).unwrap();
+    bench.change(1, 1 << 5 | 1 << 8, 0).unwrap();
+    let root = [&b"\0\0\0\0\0\0\0\0\x20\0"[..], &[0; 24]].concat();
+    let file = [&b"\x01\0\0\0\x04\0file\0\0\0\0\x04"[..], &[0; 23]].concat();
+    assert_eq!(bench.ask(ninep::SAVE, Body::default()), Ok([root, file].concat()));
 }

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use super::watch::lock;
 use crate::Log;
-use crate::home::Folder;
+use crate::folder::Folder;
 
 /// A log is two files of up to this size. When the newer is full, it replaces the older.
 const HALF_LEN: usize = 8 << 20;
@@ -71,5 +71,24 @@ impl Write for Shared<'_, '_> {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_keeps_its_end_in_two_files_of_bounded_size() {
+        let home = tempfile::tempdir().unwrap();
+        let folder = Folder::open(home.path().into()).unwrap();
+        let mut log = LogWriter::new(&folder, Log::Console);
+        for mib in 0..26 {
+            log.append(&vec![mib; 1 << 20]);
+        }
+        assert_eq!(log.tail(), [25; TAIL_LEN]);
+        let kept = Log::Console.file_names().map(|name| fs::read(folder.file(name)).unwrap());
+        assert_eq!(kept.map(|half| (half[0], half.len())), [(16, HALF_LEN), (24, 2 << 20)]);
+        assert_eq!(fs::read_dir(&home).unwrap().count(), 2);
     }
 }
