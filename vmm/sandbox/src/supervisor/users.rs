@@ -2,11 +2,13 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
 use rustix::fs::{FlockOperation, fcntl_lock};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::geteuid;
 
 use super::Orders;
@@ -17,6 +19,7 @@ use crate::error::{During, failed};
 const FIRST_ID: u32 = 0x7000_0000;
 /// What a subordinate id is called inside the user namespace.
 const INNER_ID: u32 = 1000;
+const MAX_SUBORDINATE_IDS: usize = 4096;
 const SHARED_UID: &str = "sandboxes share your uid on the host; for one each, run as root, or have ranges in /etc/subuid and /etc/subgid and install newuidmap";
 
 pub(super) enum User {
@@ -24,8 +27,9 @@ pub(super) enum User {
     Same,
     /// A uid and gid that root hands out.
     Own(u32),
-    /// Ids from the caller's subordinate ranges, which are this sandbox's while the file is open.
-    Subordinate { uid: u32, gid: u32, _lease: File },
+    /// Ids from the caller's subordinate ranges, which are this sandbox's while it has the lock in
+    /// its home and the [`mark`].
+    Subordinate { uid: u32, gid: u32, _lease: (File, Option<OwnedFd>) },
 }
 
 impl User {
@@ -53,16 +57,25 @@ impl User {
         let owner = [name.unwrap_or(&uid), &uid];
         let [uids, gids] =
             ["/etc/subuid", "/etc/subgid"].map(|file| ranges(file, Some(owner)).next());
-        let folder = home.join("ids");
         // From the top, because containers use a range from its bottom.
-        uids?.rev().zip(gids?.rev()).take(4096).find_map(|(uid, gid)| {
-            let lease = fs::create_dir_all(&folder)
-                .and_then(|()| File::create(folder.join(uid.to_string())))
-                .ok()?;
+        Self::lease(home, uids?.rev().zip(gids?.rev()).take(MAX_SUBORDINATE_IDS).collect())
+    }
+
+    fn lease(home: &Path, mut ids: Vec<(u32, u32)>) -> Option<Self> {
+        // Were all to search from one place, each new sandbox would try the ids of all the others.
+        let first = (std::process::id() as usize).checked_rem(ids.len())?;
+        ids.rotate_left(first);
+        let folder = home.join("ids");
+        fs::create_dir_all(&folder).ok()?;
+        let take = |(uid, gid): (u32, u32), mark| {
+            let lock = File::create(folder.join(uid.to_string())).ok()?;
             // This kind of lock stays with the supervisor when it forks.
-            fcntl_lock(&lease, FlockOperation::NonBlockingLockExclusive).ok()?;
-            Some(Self::Subordinate { uid, gid, _lease: lease })
-        })
+            fcntl_lock(&lock, FlockOperation::NonBlockingLockExclusive).ok()?;
+            Some(Self::Subordinate { uid, gid, _lease: (lock, mark) })
+        };
+        // Any user could take every mark, and must not cost a sandbox its own id.
+        (ids.iter().find_map(|&ids| take(ids, Some(mark(ids.0)?))))
+            .or_else(|| ids.iter().find_map(|&ids| take(ids, None)))
     }
 
     pub(super) fn host_uid(&self) -> u32 {
@@ -116,6 +129,15 @@ impl User {
     }
 }
 
+/// Shows the sandboxes of other homes that a uid is taken: a socket with an abstract name, which
+/// takes no connections and goes with its process.
+fn mark(uid: u32) -> Option<OwnedFd> {
+    let name = SocketAddrUnix::new_abstract_name(format!("calve-uid-{uid}").as_bytes()).ok()?;
+    let socket =
+        net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None);
+    socket.ok().filter(|socket| net::bind(socket, &name).is_ok())
+}
+
 /// The ranges of an id map, or those that `owner` has in a file of subordinate ids.
 fn ranges(
     file: &str,
@@ -138,4 +160,22 @@ fn ranges(
         .filter_map(parse)
         .collect::<Vec<_>>()
         .into_iter()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn homes_share_a_subordinate_id_only_when_none_is_free() {
+        let homes = [(); 3].map(|()| tempfile::tempdir().unwrap());
+        // No real range is this high, and no other test has this pid.
+        let first = 0xf000_0000 + 2 * std::process::id();
+        let lease = |home: &tempfile::TempDir| {
+            User::lease(home.path(), vec![(first, 1), (first + 1, 2)]).unwrap()
+        };
+        let users = homes.each_ref().map(lease);
+        let [one, other, third] = users.each_ref().map(User::host_uid);
+        assert!(one != other && third == one);
+    }
 }
