@@ -134,9 +134,7 @@ fn a_supervisor_killed_in_a_snapshot_takes_its_vm_along_and_leaves_a_whole_one()
         assert!(matches!(command.wait()?.code(), Some(0 | 125)));
         desk.await_no_process()?;
         assert_mentions(&desk.info(&desk.tag)?["reason"].to_string(), &["supervisor was killed"]);
-        // It is the next snapshot to that path which removes a half-written one.
-        desk.sh("calve rm $TAG; calve clone snap -d --name $TAG
-            calve snapshot $TAG -o snap; calve rm $TAG")?;
+        desk.sh("calve rm $TAG")?;
         assert_next_command_works(&desk)
     })
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use calve_machine::Exit;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::home::Folder;
+use crate::folder::Folder;
 use crate::supervisor::Report;
 use crate::{Error, channel};
 

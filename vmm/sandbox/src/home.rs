@@ -3,15 +3,14 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use crate::error::{During, Error, Result};
+use crate::folder::Folder;
 use crate::record::{Info, Record};
 use crate::sandbox::Sandbox;
 
-const RECORD: &str = "record.json";
 const MAX_NAME_LEN: usize = 63;
 
 /// The folders in which sandboxes and converted images are kept.
@@ -42,18 +41,22 @@ impl Home {
 
     /// Every sandbox, oldest first. This also clears away what killed processes left behind.
     pub fn list(&self) -> Result<Vec<Info>> {
-        let sandboxes = self.sandboxes();
-        let list = || {
-            let _lock = self.lock(File::lock)?;
-            let folders =
-                fs::read_dir(&sandboxes)?.filter_map(|entry| Folder::open(entry.ok()?.path()).ok());
-            io::Result::Ok(
-                folders.filter_map(|folder| folder.sweep()).map(|record| record.info).collect(),
-            )
-        };
-        let mut all: Vec<Info> = list().during(|| format!("read {sandboxes:?}"))?;
+        let mut all: Vec<Info> = self
+            .with_each_folder(|folder| folder.sweep().map(|record| record.info))
+            .during(|| format!("read {:?}", self.sandboxes()))?;
         all.sort_by_key(|info| info.started);
         Ok(all)
+    }
+
+    /// Only clears away, and so need not read the records of those that run.
+    pub(crate) fn sweep(&self) {
+        let _ = self.with_each_folder(|folder| (!folder.is_live()).then(|| drop(folder.sweep())));
+    }
+
+    fn with_each_folder<T>(&self, visit: fn(Folder) -> Option<T>) -> io::Result<Vec<T>> {
+        let _lock = self.lock(File::lock)?;
+        let entries = fs::read_dir(self.sandboxes())?;
+        Ok(entries.filter_map(|entry| visit(Folder::open(entry.ok()?.path()).ok()?)).collect())
     }
 
     /// A handle to a sandbox that exists. Dropping it leaves the sandbox as it is.
@@ -140,94 +143,4 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
         "a sandbox's name has up to {MAX_NAME_LEN} letters, digits and `-_.`, and begins with a letter or a digit; \
          {name:?} does not"
     )))
-}
-
-/// One sandbox's folder. It stays the same folder even if the name is taken again.
-#[derive(Debug)]
-pub(crate) struct Folder {
-    handle: File,
-    path: PathBuf,
-}
-
-impl Folder {
-    pub(crate) const AGENT: &str = "agent";
-    pub(crate) const CONTROL: &str = "control";
-
-    pub(crate) fn open(path: PathBuf) -> io::Result<Self> {
-        Ok(Self { handle: File::open(&path)?, path })
-    }
-
-    /// A path to a file in it, short enough for a socket however long the home's is.
-    pub(crate) fn file(&self, name: &str) -> PathBuf {
-        format!("/proc/self/fd/{}/{name}", self.handle.as_raw_fd()).into()
-    }
-
-    pub(crate) fn read_record(&self) -> Option<Record> {
-        serde_json::from_slice(&fs::read(self.file(RECORD)).ok()?).ok()
-    }
-
-    pub(crate) fn write_record(&self, record: &Record) -> Result<()> {
-        use rustix::fs::{CWD, RenameFlags, renameat_with};
-        let (new, current) = (self.file("record.new"), self.file(RECORD));
-        let write = || {
-            // A file that is cut to nothing or renamed over another makes ext4 write it out at once.
-            let _ = fs::remove_file(&new);
-            fs::write(&new, serde_json::to_vec(record)?)?;
-            renameat_with(CWD, &new, CWD, &current, RenameFlags::EXCHANGE)
-                .or_else(|_| fs::rename(&new, &current))
-        };
-        write().during(|| format!("write to {:?}", self.path))
-    }
-
-    pub(crate) fn is_live(&self) -> bool {
-        File::open(self.file(".")).is_ok_and(|folder| folder.try_lock_shared().is_err())
-    }
-
-    /// Its record as things stand.
-    pub(crate) fn current_record(&self) -> Option<Record> {
-        let is_live = self.is_live();
-        let mut record = self.read_record()?;
-        if !is_live {
-            record
-                .info
-                .stop_reason
-                .get_or_insert_with(|| "its supervisor was killed, or the host restarted".into());
-        }
-        Some(record)
-    }
-
-    /// Its record, unless it is half made or abandoned; an abandoned one is removed. The caller
-    /// holds the home's lock.
-    fn sweep(&self) -> Option<Record> {
-        if self.is_live() {
-            // Until it has a monitor, its supervisor takes no requests.
-            return self.read_record().filter(|record| record.info.pid != 0);
-        }
-        let record = self.current_record().filter(|record| record.info.is_detached);
-        let _ = if record.is_some() { self.remove_cgroups() } else { self.remove() };
-        record
-    }
-
-    /// A monitor whose supervisor was killed takes a moment to follow, so this waits a little.
-    pub(crate) fn remove_cgroups(&self) -> io::Result<()> {
-        let remove = |path: &PathBuf| {
-            for _ in 0..1000 {
-                match fs::remove_dir(path) {
-                    Err(error) if error.kind() == ErrorKind::ResourceBusy => {
-                        std::thread::sleep(std::time::Duration::from_millis(5));
-                    }
-                    _ => return Ok(()),
-                }
-            }
-            Err(io::Error::from(ErrorKind::ResourceBusy))
-        };
-        self.read_record().iter().flat_map(|record| &record.cgroups).try_for_each(remove)
-    }
-
-    pub(crate) fn remove(&self) -> io::Result<()> {
-        use std::os::unix::fs::MetadataExt;
-        self.remove_cgroups()?;
-        // If it is gone already, the name may be another sandbox's by now.
-        if self.handle.metadata()?.nlink() == 0 { Ok(()) } else { fs::remove_dir_all(&self.path) }
-    }
 }

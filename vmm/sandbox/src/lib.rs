@@ -33,6 +33,7 @@ mod control;
 mod debugging;
 mod ending;
 mod error;
+mod folder;
 mod home;
 #[doc(hidden)]
 pub mod internal;

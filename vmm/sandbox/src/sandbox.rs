@@ -14,7 +14,7 @@ use crate::builder::Source;
 use crate::control::{Complaint, Cost, Forked, Reply, Request};
 use crate::ending::{LastWords, Witness};
 use crate::error::{During, from_agent};
-use crate::home::Folder;
+use crate::folder::Folder;
 use crate::manifest::Text;
 use crate::record::Record;
 use crate::start::Origin;

@@ -14,7 +14,7 @@ use calve_machine::BootConfig;
 use super::Plan;
 use crate::builder::Source;
 use crate::error::{During, from_agent};
-use crate::home::Folder;
+use crate::folder::Folder;
 use crate::manifest::{Share, Text};
 use crate::sandbox::{Owner, deadline_after};
 use crate::supervisor::{self, Orders, Report, Start};
@@ -26,7 +26,7 @@ const START_PATIENCE: Duration = Duration::from_secs(300);
 impl Plan<'_> {
     pub(crate) fn start(self) -> Result<Sandbox> {
         static SWEPT: Once = Once::new();
-        SWEPT.call_once(|| drop(self.home.list()));
+        SWEPT.call_once(|| self.home.sweep());
         let name = self
             .builder
             .name

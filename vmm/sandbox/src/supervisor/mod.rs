@@ -105,7 +105,7 @@ fn supervise(owner: &UnixStream) -> Result<String> {
     let outcome =
         setup::start(&orders, files, &folder, owner).map(|running| running.watch(owner, &orders));
     let _ = match &outcome {
-        Ok(end) if end.keeps_logs => folder.remove_cgroups(),
+        Ok(end) if end.keeps_logs => folder.remove_outside(),
         _ => folder.remove(),
     };
     outcome.map(|end| end.reason)

@@ -57,7 +57,12 @@ pub(super) enum News {
 
 impl Running<'_> {
     pub(super) fn snapshot(&self, path: &Path, parent: Option<&Path>) -> Result<Cost> {
-        let (channel, manifest) = (lock(&self.channel), self.manifest);
+        let channel = lock(&self.channel);
+        self.folder.while_saving_to(path, || self.publish(&channel, path, parent))
+    }
+
+    fn publish(&self, channel: &UnixStream, path: &Path, parent: Option<&Path>) -> Result<Cost> {
+        let manifest = self.manifest;
         let prepare = || {
             let (chain, mut snapshot) =
                 (parent.map(Chain::open).transpose()?, FolderWriter::create(path)?);
@@ -77,7 +82,7 @@ impl Running<'_> {
             chain.iter().flat_map(|chain| chain.image.files()).map(|file| file.as_fd());
         let fds: Vec<_> = files.iter().map(File::as_fd).chain(parent_files).collect();
         let (cost, runs) =
-            self.save(&channel, &Task::Save { parent, will_be_synced: true }, &fds)?;
+            self.save(channel, &Task::Save { parent, will_be_synced: true }, &fds)?;
         chain
             .map(|chain| chain.adopt(&mut snapshot, runs))
             .transpose()

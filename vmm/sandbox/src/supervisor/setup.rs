@@ -15,7 +15,7 @@ use super::users::User;
 use super::watch::Running;
 use super::{Orders, Report, Start};
 use crate::error::{During, from_snapshot};
-use crate::home::Folder;
+use crate::folder::Folder;
 use crate::manifest::NetworkKind;
 use crate::record::{Info, Record};
 use crate::{Result, channel, share};

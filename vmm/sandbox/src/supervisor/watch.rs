@@ -24,7 +24,7 @@ use crate::control::{Complaint, Forked, Request};
 use crate::debugging::GdbSocket;
 use crate::ending::{CONSOLE_FOLLOWS, NO_ANSWER};
 use crate::error::{During, printable};
-use crate::home::Folder;
+use crate::folder::Folder;
 use crate::manifest::{Manifest, Text};
 use crate::record::{Info, Record};
 use crate::start::Origin;
