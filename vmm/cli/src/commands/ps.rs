@@ -26,13 +26,11 @@ pub(super) fn run(args: &Args) -> Result<u8> {
     }
     let heading = ["NAME", "AGE", "CPUS", "MEMORY", "ADDRESS", "STATE"].map(String::from);
     let rows: Vec<_> = [heading].into_iter().chain(sandboxes.iter().map(to_row)).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+    let widths: [_; 6] = std::array::from_fn(width);
     for row in &rows {
-        let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
-        let cells: Vec<_> = row
-            .iter()
-            .enumerate()
-            .map(|(column, cell)| format!("{cell:0$}", width(column)))
-            .collect();
+        let cells: Vec<_> =
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
         writeln!(out, "{}", cells.join("  ").trim_end())?;
     }
     Ok(status::SUCCESS)
