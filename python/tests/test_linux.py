@@ -53,7 +53,7 @@ def test_bytes_and_text_arrive_as_they_are(monkeypatch: pytest.MonkeyPatch) -> N
             sandbox.write_bytes("/bin", data)
 
         with pytest.raises(TimeoutError, match="did not get ready"):
-            sandbox.snapshot_when_ready("snap", timeout=0.1)
+            sandbox.snapshot("snap", when_ready=True, timeout=0.1)
         assert sandbox.logs() == b"main\n"
         sandbox.snapshot("snap")
     assert calve.run("snap", Job(["cat", "/again"])).stdout == data

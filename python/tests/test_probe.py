@@ -33,6 +33,19 @@ def test_a_timeout_is_a_result(snapshot: Path) -> None:
     }
 
 
+def test_a_flood_of_output_is_cut_and_unread_input_is_no_error(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    program = tmp_path / "flood"
+    program.write_text("#!/bin/sh\nhead -c 20M /dev/zero >&2; head -c 20M /dev/zero; exit 3\n")
+    program.chmod(0o755)
+    with monkeypatch.context() as patch:
+        patch.setenv("CALVE_PROGRAM", str(program))
+        result = Sandbox("any").exec(["flood"], stdin=bytes(1 << 20))
+    assert (result.exit_code, result.truncated) == (3, True)
+    assert len(result.stdout) == len(result.stderr) == 16 << 20
+
+
 def test_forks_and_snapshots_begin_alike_and_then_part(snapshot: Path) -> None:
     with Sandbox.clone(snapshot) as parent:
         parent.exec(["stamp", "1", "7"])
@@ -86,6 +99,12 @@ def test_bad_arguments_are_named(snapshot: Path, monkeypatch: pytest.MonkeyPatch
     with Sandbox.clone(snapshot) as sandbox:
         with pytest.raises(TypeError, match="list of words"):
             sandbox.exec("ping")
+        with pytest.raises(TypeError, match="gdb"):
+            sandbox.fork(1, gdb="socket")  # type: ignore[call-arg]
+        with pytest.raises(CalveError, match="--when-ready"):
+            sandbox.snapshot("snap", timeout=1)
+        with pytest.raises(CalveError, match="not support"):
+            sandbox.snapshot("snap", when_ready=True, timeout=60)
         with pytest.raises(CalveError, match="--timeout"):
             sandbox.exec(["ping"], timeout=0)
     with monkeypatch.context() as patch:

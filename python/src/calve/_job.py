@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Unpack
 
 from calve import _program
-from calve._options import SandboxOptions, flags, snapshot_source, words
+from calve._options import SandboxOptions, flags, option_flags, snapshot_source, words
 from calve._program import OWN_FAILURE, CalveError, Result, StrPath
 
 
@@ -23,7 +23,7 @@ class Job:
 
 def run(snapshot: StrPath, job: Job, **options: Unpack[SandboxOptions]) -> Result:
     """Runs a job in a new clone of a snapshot folder or URL, and removes the clone."""
-    chosen = flags(timeout=job.timeout, **options)
+    chosen = flags(timeout=job.timeout) + option_flags(SandboxOptions, options)
     source = snapshot_source(snapshot)
     [line] = _program.clones("clone", *chosen, source, *words(job.command), input=job.input)
     if line["error"] and line["exit_code"] == OWN_FAILURE:

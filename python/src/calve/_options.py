@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Literal, TypedDict
+from typing import Literal, TypedDict, get_type_hints
 
 from calve._program import StrPath
 
@@ -24,8 +24,18 @@ class SandboxOptions(CommandOptions, total=False):
     net: Literal["none", "tap", "user"]
     publish: Sequence[str]
     """Ports to forward, each as `[ADDRESS:]PORT:GUEST_PORT`."""
+    share: Sequence[str]
+    """Folders to mount, each as `HOST:GUEST[:ro]`."""
     ttl: float
     """Seconds until it is removed."""
+
+
+def option_flags(kind: type, options: Mapping[str, object]) -> list[str]:
+    """The flags for keyword arguments of this `TypedDict`. Any other is refused, as by Python."""
+    known = get_type_hints(kind)
+    if unknown := [name for name in options if name not in known]:
+        raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}")
+    return flags(**options)
 
 
 def flags(**values: object) -> list[str]:

@@ -3,7 +3,9 @@
 import json
 import logging
 import os
+import selectors
 import subprocess
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,8 @@ Process = subprocess.CompletedProcess[bytes]
 
 TIMED_OUT = 124
 OWN_FAILURE = 125
+MAX_KEPT_BYTES = 16 << 20
+"""Of each stream of a command, as with `calve clone --json`."""
 
 
 class CalveError(Exception):
@@ -28,18 +32,52 @@ class Result:
     stdout: bytes
     stderr: bytes
     truncated: bool = False
-    """Whether a job wrote more to a stream than calve keeps."""
+    """Whether it wrote more to a stream than the 16 MiB that are kept."""
 
 
-def call(*arguments: str, stdin: bytes = b"") -> Process:
-    """Runs calve, whatever its status turns out to be."""
-    program = os.environ.get("CALVE_PROGRAM") or "calve"
+def call(*arguments: str, stdin: bytes = b"", limit: int = sys.maxsize) -> Process:
+    """Runs calve, whatever its status, and keeps at most `limit` bytes of each stream."""
+    program, pipe = os.environ.get("CALVE_PROGRAM") or "calve", subprocess.PIPE
     try:
-        return subprocess.run([program, *arguments], input=stdin, capture_output=True)
+        process = subprocess.Popen([program, *arguments], stdin=pipe, stdout=pipe, stderr=pipe)
     except OSError as error:
         raise CalveError(
             f"cannot run {program!r}, from CALVE_PROGRAM or PATH: {error.strerror}"
         ) from error
+    with process:
+        try:
+            stdout, stderr = _exchange(process, stdin, limit)
+            return subprocess.CompletedProcess(arguments, process.wait(), stdout, stderr)
+        except BaseException:
+            process.kill()
+            raise
+
+
+def _exchange(process: subprocess.Popen[bytes], data: bytes, limit: int) -> list[bytes]:
+    """As `communicate`, which has no limit."""
+    assert process.stdin
+    kept = {pipe.fileno(): bytearray() for pipe in (process.stdout, process.stderr) if pipe}
+    unsent = memoryview(data)
+    os.set_blocking(process.stdin.fileno(), False)
+    with selectors.PollSelector() as selector:
+        selector.register(process.stdin, selectors.EVENT_WRITE)
+        for fd in kept:
+            selector.register(fd, selectors.EVENT_READ)
+        while selector.get_map():
+            for key, _ in selector.select():
+                if key.fd not in kept:
+                    try:
+                        unsent = unsent[os.write(key.fd, unsent) :]
+                    except BrokenPipeError:
+                        unsent = unsent[:0]
+                    if not unsent:
+                        selector.unregister(key.fd)
+                        process.stdin.close()
+                elif chunk := os.read(key.fd, 1 << 16):
+                    kept[key.fd] += chunk[: limit - len(kept[key.fd])]
+                else:
+                    selector.unregister(key.fd)
+    return [bytes(stream) for stream in kept.values()]
 
 
 def failure(process: Process) -> CalveError:

@@ -9,8 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, Unpack
 
-from calve._options import CommandOptions, SandboxOptions, flags, host_path, snapshot_source, words
+from calve._options import (
+    CommandOptions,
+    SandboxOptions,
+    flags,
+    host_path,
+    option_flags,
+    snapshot_source,
+    words,
+)
 from calve._program import (
+    MAX_KEPT_BYTES,
     OWN_FAILURE,
     TIMED_OUT,
     CalveError,
@@ -46,7 +55,7 @@ class Sandbox:
     ) -> "Sandbox":
         """Boots a sandbox, with `command` as its main process."""
         root = flags(rootfs=rootfs, image=image, kernel=kernel)
-        chosen = root + flags(mem=memory_mib, cpus=cpus, **options)
+        chosen = root + flags(mem=memory_mib, cpus=cpus) + option_flags(SandboxOptions, options)
         return Sandbox(output(call("run", "--detach", *chosen, *words(command))).decode().strip())
 
     @staticmethod
@@ -54,14 +63,14 @@ class Sandbox:
         snapshot: StrPath, *, input: str | None = None, **options: Unpack[SandboxOptions]
     ) -> "Sandbox":
         """Restores a snapshot folder or URL. The guest's ready call returns `input`."""
-        chosen = flags(**options)
+        chosen = option_flags(SandboxOptions, options)
         return _adopt(clones("clone", "-d", *chosen, snapshot_source(snapshot), input=input))[0]
 
     def fork(
         self, count: int, *, input: str | None = None, **options: Unpack[SandboxOptions]
     ) -> "Sandboxes":
         """Makes copies of it as it is now: all of them, or none."""
-        chosen = flags(clones=count, **options)
+        chosen = flags(clones=count) + option_flags(SandboxOptions, options)
         return _adopt(clones("fork", "-d", *chosen, self.name, input=input))
 
     def exec(
@@ -73,24 +82,35 @@ class Sandbox:
         **options: Unpack[CommandOptions],
     ) -> Result:
         """Runs a command to its end."""
-        chosen = flags(timeout=timeout, **options)
-        process = call("exec", *chosen, self.name, *words(command), stdin=stdin)
+        chosen = flags(timeout=timeout) + option_flags(CommandOptions, options)
+        limit = MAX_KEPT_BYTES
+        process = call("exec", *chosen, self.name, *words(command), stdin=stdin, limit=limit + 1)
         # A guest's command can give this status too, but then calve has said nothing.
         has_complained = b"calve: " in process.stderr or b"'--help'" in process.stderr
         if process.returncode < 0 or (process.returncode == OWN_FAILURE and has_complained):
             raise failure(process)
-        return Result(exit_code=process.returncode, stdout=process.stdout, stderr=process.stderr)
+        return Result(
+            exit_code=process.returncode,
+            stdout=process.stdout[:limit],
+            stderr=process.stderr[:limit],
+            truncated=max(len(process.stdout), len(process.stderr)) > limit,
+        )
 
-    def snapshot(self, folder: StrPath, *, parent: StrPath | None = None) -> None:
-        """Saves it, and lets it carry on. With a `parent`, only the RAM that differs is stored."""
-        self._snapshot(*flags(output=folder, parent=parent))
+    def snapshot(
+        self,
+        folder: StrPath,
+        *,
+        parent: StrPath | None = None,
+        when_ready: bool = False,
+        timeout: float | None = None,
+    ) -> None:
+        """Saves it, and lets it carry on. With a `parent`, only the RAM that differs is stored.
 
-    def snapshot_when_ready(self, folder: StrPath, *, timeout: float | None = None) -> None:
-        """Saves it once a process in it has made the ready call, or raises `TimeoutError`."""
-        self._snapshot("--when-ready", *flags(output=folder, timeout=timeout))
-
-    def _snapshot(self, *arguments: str) -> None:
-        process = call("snapshot", *arguments, self.name)
+        With `when_ready` it first waits for a process in it to make the ready call, and raises
+        `TimeoutError` after `timeout` seconds of that.
+        """
+        chosen = flags(output=folder, parent=parent, timeout=timeout)
+        process = call("snapshot", *chosen, *(["--when-ready"] if when_ready else []), self.name)
         if process.returncode == TIMED_OUT:
             raise TimeoutError(str(failure(process)))
         output(process)
