@@ -146,6 +146,16 @@ fn invalid_sizes_are_refused_and_change_nothing() -> Result<()> {
 }
 
 #[test]
+fn a_device_too_many_is_refused_by_its_put_and_the_others_still_boot() -> Result<()> {
+    require!(Kvm);
+    let scratch = Scratch::new()?;
+    let (mut vm, image) = (scratch.monitor()?, scratch.file("image", [0; 512])?);
+    (0..18).chain([0]).try_for_each(|index| vm.attach_drive(&format!("d{index}"), &image))?;
+    assert_mentions(&vm.refusal("PUT", "/entropy", json!({}))?, &["at most 18"]);
+    vm.boot(scratch.probe_kernel()?, 1, 32)
+}
+
+#[test]
 fn a_bad_request_is_refused_with_what_is_wrong() -> Result<()> {
     require!(Kvm);
     let scratch = Scratch::new()?;

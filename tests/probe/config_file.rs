@@ -88,17 +88,36 @@ fn a_mistake_is_reported_with_its_key_and_its_line() -> Result<()> {
         ("/é k", "/data", "boot-source.kernel_image_path"),
         ("\"boot_args\": \"a", "\"boot_args\": \"\\u0000", "boot-source.boot_args"),
         ("/root\"", "/absent\"", "drives[1].path_on_host"),
+        ("\"data\"", "\"no good\"", "drives[0].drive_id"),
         ("ab-01", "ab 01", "drives[1].partuuid"),
         ("\"Async\"", "\"async\"", "drives[0].io_engine"),
         ("\"guest_cid\": 7", "\"guest_cid\": 2", "vsock.guest_cid"),
         ("\"amount_mib\": 1", "\"amount_mib\": 99", "balloon.amount_mib"),
         ("/log\"", "/absent/log\"", "logger.log_path"),
+        ("/vsock\"", "/absent/vsock\"", "vsock.uds_path"),
     ] {
         let line = 1 + good.lines().position(|line| line.contains(right)).context(right)?;
         let config = scratch.file("vm.json", good.replacen(right, wrong, 1))?;
         let outcome = calve().args(["--no-api", "--config-file"]).arg(config).exits_with(152)?;
         assert_mentions(&outcome.stderr, &[key, &format!("line {line}")]);
     }
+    Ok(())
+}
+
+#[test]
+fn the_users_own_words_do_not_move_the_blame() -> Result<()> {
+    require!(Kvm);
+    let scratch = Scratch::new()?;
+    let mut config = minimal(&scratch)?;
+    let mut complaint = |path| {
+        config["drives"] = json!([{"drive_id": "kernel", "path_on_host": path,
+            "is_root_device": false, "copy_on_write": true}]);
+        let file = scratch.file("vm.json", config.to_string())?;
+        anyhow::Ok(calve().args(["--no-api", "--config-file"]).arg(file).exits_with(152)?.stderr)
+    };
+    assert_mentions(&complaint(scratch.path("no drive_id here"))?, &["drives[0].path_on_host"]);
+    let at_boot = complaint(scratch.file("not a base", [0; 4096])?)?;
+    assert!(at_boot.contains("drive") && !at_boot.contains("boot-source"), "{at_boot}");
     Ok(())
 }
 
@@ -143,6 +162,7 @@ fn a_bad_file_is_named_with_its_fault_and_leaves_no_socket() -> Result<()> {
     for (bytes, cause) in [
         (utf16, "UTF-16"),
         (Vec::new(), "JSON"),
+        (format!("{good}{}", " ".repeat(1 << 20)).into(), "1048576 bytes"),
         (good.replace("machine-config", "machine_config").into(), "machine_config"),
         (good.replace(": 32", ": \"32\"").into(), "machine-config.mem_size_mib"),
         (good.replacen('{', "{\n// a comment", 1).into(), "line 2"),

@@ -5,6 +5,7 @@ use std::net::Shutdown;
 
 use calve_harness::Connection;
 use calve_tests::prelude::*;
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 
 const PATCH: &str = "PATCH /machine-config HTTP/1.1\r\n";
 const BODY: &str = r#"{"vcpu_count":2}"#;
@@ -38,6 +39,7 @@ fn broken_framing_is_refused_and_changes_nothing() -> Result<()> {
     let scratch = Scratch::new()?;
     let mut vm = scratch.monitor()?;
     let endless = format!("Content-Length: 16\r\nX: {}", "x".repeat(9000));
+    let many = format!("{}Content-Length: 16", "X: x\r\n".repeat(64));
     for (headers, cause) in [
         ("Content-Length: -16", "Content-Length"),
         ("Content-Length: sixteen", "Content-Length"),
@@ -47,7 +49,8 @@ fn broken_framing_is_refused_and_changes_nothing() -> Result<()> {
         ("Content-Length: 16\r\nContent-Length: 17", "Content-Length"),
         ("Transfer-Encoding: chunked", "Transfer-Encoding"),
         ("no colon", "HTTP"),
-        (&endless, "headers"),
+        (&endless, "8192"),
+        (&many, "64 headers"),
     ] {
         let reply = sending(&mut vm, &format!("{PATCH}{headers}\r\n\r\n{BODY}"))?.reply()?;
         assert_eq!(reply.status, 400, "{headers}");
@@ -126,5 +129,34 @@ fn the_eleventh_client_is_turned_away_until_another_leaves() -> Result<()> {
     assert_eq!(vm.connect()?.reply()?.status, 503);
     clients[0].stream().shutdown(Shutdown::Both)?;
     assert_eq!(vm.get("/")?["app_name"], "calve");
+    Ok(())
+}
+
+#[test]
+fn with_no_descriptor_left_a_client_waits_and_the_monitor_does_not_spin() -> Result<()> {
+    require!(Kvm);
+    let scratch = Scratch::new()?;
+    let mut vm = scratch.monitor()?;
+    vm.get("/")?;
+    let (pid, usual) = (Pid::from_raw(vm.pid() as i32), getrlimit(Resource::Nofile));
+    prlimit(pid, Resource::Nofile, Rlimit { current: Some(3), ..usual })?;
+    let mut waiting = sending(&mut vm, "GET / HTTP/1.1\r\n\r\n")?;
+    vm.get("/")?;
+    eventually("it sleeps", || Ok(Process::of(vm.pid()).status("State")?.starts_with('S')))?;
+    prlimit(pid, Resource::Nofile, usual)?;
+    assert_eq!(waiting.reply()?.status, 200);
+    Ok(())
+}
+
+#[test]
+fn json_may_be_nested_127_deep() -> Result<()> {
+    require!(Kvm);
+    let scratch = Scratch::new()?;
+    let mut vm = scratch.monitor()?;
+    for (depth, status) in [(127, 204), (128, 400), (25_000, 400)] {
+        let body = "[".repeat(depth) + &"]".repeat(depth);
+        let request = format!("PUT /mmds HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+        assert_eq!(sending(&mut vm, &request)?.reply()?.status, status, "{depth}");
+    }
     Ok(())
 }

@@ -139,3 +139,23 @@ fn a_rate_limit_drops_the_consoles_excess() -> Result<()> {
     assert_eq!(crate::metrics::lines(&metrics)?.iter().filter_map(dropped).sum::<u64>(), 18);
     Ok(())
 }
+
+#[test]
+fn a_bucket_that_never_refills_bounds_the_consoles_file() -> Result<()> {
+    require!(Kvm);
+    let scratch = Scratch::new()?;
+    let (mut vm, file, metrics) =
+        (scratch.monitor()?, scratch.path("out"), scratch.path("metrics"));
+    let bucket = json!({"size": 2, "refill_time": 10_u64.pow(18)});
+    vm.put("/serial", json!({"serial_out_path": file, "rate_limiter": bucket}))?;
+    vm.put("/metrics", json!({"metrics_path": metrics}))?;
+    vm.put("/boot-source", json!({"kernel_image_path": scratch.probe_kernel()?}))?;
+    vm.start()?;
+    eventually("the guest has greeted", || {
+        crate::metrics::flush(&mut vm, &metrics)?;
+        let dropped = |line: &Value| line["uart"]["rate_limiter_dropped_bytes"] != 0;
+        Ok(crate::metrics::lines(&metrics)?.iter().any(dropped))
+    })?;
+    assert_eq!(fs::read_to_string(file)?, "= ");
+    Ok(())
+}

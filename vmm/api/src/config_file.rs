@@ -1,18 +1,35 @@
 //! `--config-file`: the bodies of the requests that lead to a boot, in one object.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::bodies::{self, BootSource, MachineConfig};
 use crate::cpu::ModifiersOrPath;
 use crate::devices::bodies::{Balloon, Drive, Entropy, NetworkInterface, Vsock};
 use crate::devices::pmem::Pmem;
 use crate::fault::{Fault, Result};
+use crate::files::read_at_most;
+use crate::machine_config::MachineConfig;
 use crate::mmds::config::MmdsConfig;
-use crate::monitor::Monitor;
-use crate::{logger, metrics};
+use crate::monitor::{BootSource, Monitor};
+use crate::{bodies, logger, metrics};
+
+const MAX_LEN: u64 = 1 << 20;
+
+/// The fields that only a boot can judge, with words of its complaint. A machine's errors say
+/// nothing else of their subject.
+const JUDGED_AT_BOOT: [(&str, &str, &str); 8] = [
+    ("machine-config", "cpu_template", "cpu_template"),
+    ("boot-source", "boot_args", "command line"),
+    ("boot-source", "initrd_path", "initrd"),
+    ("boot-source", "kernel_image_path", "kernel"),
+    ("boot-source", "kernel_image_path", "Linux"),
+    ("cpu-config", "cpuid_modifiers", "CPUID leaf"),
+    ("cpu-config", "msr_modifiers", "MSR"),
+    ("cpu-config", "kvm_capabilities", "capability"),
+];
 
 /// The value of a key of Firecracker's that calve lacks. Files and clients often spell such keys
 /// out, so null and an empty list pass.
@@ -48,10 +65,21 @@ struct ConfigFile {
     memory_hotplug: Option<Unsupported>,
 }
 
-/// Carries out the keys of a file, in the order in which they depend on each other, and boots.
-pub(crate) fn start(monitor: &mut Monitor, json: &[u8]) -> Result<()> {
+impl Monitor {
+    /// Configures the machine from a config file, and starts it.
+    pub fn start_from_file(&mut self, path: &Path) -> Result<()> {
+        let json = read_at_most(path, MAX_LEN).map_err(|error| Fault::new(error.to_string()))?;
+        let json = bodies::without_byte_order_mark(&json);
+        configure(self, json)
+            .and_then(|()| self.start().map_err(|fault| blame_for_boot(json, fault)))
+            .inspect_err(|_| self.abandon_devices())
+    }
+}
+
+/// Carries out the keys of a file, in the order in which they depend on each other.
+pub(crate) fn configure(monitor: &mut Monitor, json: &[u8]) -> Result<()> {
     let file: ConfigFile = bodies::parse(json)?;
-    let mut keys = Keys { monitor, json: bodies::without_byte_order_mark(json) };
+    let mut keys = Keys { monitor, json };
     keys.put("logger", file.logger, Monitor::put_logger)?;
     keys.put("metrics", file.metrics, Monitor::put_metrics)?;
     keys.put("machine-config", file.machine_config, Monitor::put_machine_config)?;
@@ -74,23 +102,18 @@ pub(crate) fn start(monitor: &mut Monitor, json: &[u8]) -> Result<()> {
     keys.put("entropy", &file.entropy, |monitor, entropy| {
         monitor.configure(|devices, _| devices.put_entropy(entropy))
     })?;
-    keys.put("balloon", &file.balloon, Monitor::put_balloon)?;
-    keys.monitor.start().map_err(|fault| {
-        // Only the boot looks inside these files, at the command line and at the CPU.
-        let fields = [
-            ("command line", "boot-source", "boot_args"),
-            ("initrd", "boot-source", "initrd_path"),
-            ("kernel", "boot-source", "kernel_image_path"),
-            ("cpu_template", "machine-config", "cpu_template"),
-            ("CPUID leaf", "cpu-config", "cpuid_modifiers"),
-            ("MSR", "cpu-config", "msr_modifiers"),
-            ("capability", "cpu-config", "kvm_capabilities"),
-        ];
-        match fields.iter().find(|(subject, ..)| fault.0.contains(subject)) {
-            Some((_, key, field)) => keys.blame(&fault, key, 0, field),
-            None => fault,
-        }
-    })
+    keys.put("balloon", &file.balloon, Monitor::put_balloon)
+}
+
+fn blame_for_boot(json: &[u8], mut fault: Fault) -> Fault {
+    let message = fault.to_string();
+    // From its first quotation on, it may hold any words of the user's.
+    let subject = message.split('"').next().unwrap_or_default();
+    let Some(&(key, field, _)) = JUDGED_AT_BOOT.iter().find(|it| subject.contains(it.2)) else {
+        return fault;
+    };
+    fault.field = Some(field);
+    blame(json, key, 0, &fault)
 }
 
 struct Keys<'a> {
@@ -107,19 +130,18 @@ impl Keys<'_> {
         put: impl Fn(&mut Monitor, T) -> Result<()>,
     ) -> Result<()> {
         bodies.into_iter().enumerate().try_for_each(|(index, body)| {
-            let outcome = put(self.monitor, body);
-            outcome.map_err(|fault| self.blame(&fault, key, index, &fault.0))
+            put(self.monitor, body).map_err(|fault| blame(self.json, key, index, &fault))
         })
-    }
-
-    fn blame(&self, fault: &Fault, key: &str, index: usize, clue: &str) -> Fault {
-        let place = locate(self.json, key, index, clue);
-        Fault(format!("at {}: {fault}", place.as_deref().unwrap_or(key)))
     }
 }
 
-/// The key and the line of a body or, if `message` quotes or names one of its fields, of that field.
-fn locate(json: &[u8], key: &str, index: usize, message: &str) -> Option<String> {
+fn blame(json: &[u8], key: &str, index: usize, fault: &Fault) -> Fault {
+    let place = locate(json, key, index, fault.field);
+    Fault::new(format!("at {}: {fault}", place.as_deref().unwrap_or(key)))
+}
+
+/// The key and the line of a body or, if it has `field`, of that.
+fn locate(json: &[u8], key: &str, index: usize, field: Option<&str>) -> Option<String> {
     type Object<'a> = BTreeMap<String, &'a RawValue>;
     let (mut path, mut value) =
         (key.to_owned(), *serde_json::from_slice::<Object>(json).ok()?.get(key)?);
@@ -127,13 +149,7 @@ fn locate(json: &[u8], key: &str, index: usize, message: &str) -> Option<String>
         (path, value) = (format!("{key}[{index}]"), list.get(index)?);
     }
     let fields: Object = serde_json::from_str(value.get()).unwrap_or_default();
-    let words: Vec<_> = message.split([' ', ',', ':', ';']).collect();
-    let named = fields.iter().filter(|(name, _)| words.contains(&name.as_str()));
-    let quoted = fields.iter().filter(|(_, value)| match value.get() {
-        text if text.starts_with('"') => message.contains(text),
-        number => words.contains(&number),
-    });
-    if let Some((name, field)) = named.chain(quoted).next() {
+    if let Some((name, field)) = field.and_then(|name| fields.get_key_value(name)) {
         (path, value) = (format!("{path}.{name}"), field);
     }
     let offset = value.get().as_ptr().addr() - json.as_ptr().addr();

@@ -1,6 +1,7 @@
 //! Opens the files and sockets that clients name, with errors that name them too.
 
 use std::fs::File;
+use std::io::{self, Read};
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 
@@ -8,9 +9,27 @@ use rustix::fs::{Mode, OFlags};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use crate::fault::{Fault, Result, ensure};
+#[cfg(test)]
+use crate::fuzz::place_of;
 
 const MAX_SOCKET_PATH_LEN: usize = 107;
 pub(crate) const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// Every path passes through here, so that the fuzz targets can keep them in a folder of their own.
+#[cfg(not(test))]
+fn place_of(path: &Path) -> &Path {
+    path
+}
+
+/// Reads all of a file or a pipe that is needed before the API starts.
+pub fn read_at_most(path: &Path, max_len: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(place_of(path))?.take(max_len.saturating_add(1)).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > max_len {
+        return Err(io::Error::other(format!("it has more than {max_len} bytes")));
+    }
+    Ok(bytes)
+}
 
 /// Opens a file to read.
 pub(crate) fn open(what: &str, path: &Path) -> Result<File> {
@@ -19,9 +38,10 @@ pub(crate) fn open(what: &str, path: &Path) -> Result<File> {
 
 /// A FIFO in a file's place must not block the API.
 pub(crate) fn open_with(what: &str, path: &Path, access: OFlags) -> Result<File> {
-    rustix::fs::open(path, access | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::from(0o666))
+    let flags = access | OFlags::CLOEXEC | OFlags::NONBLOCK;
+    rustix::fs::open(place_of(path), flags, Mode::from(0o666))
         .map(File::from)
-        .map_err(|error| Fault(format!("cannot open the {what} {path:?}: {error}")))
+        .map_err(|error| Fault::new(format!("cannot open the {what} {path:?}: {error}")))
 }
 
 /// Creates a listening Unix socket that never blocks.
@@ -36,13 +56,29 @@ pub(crate) fn listen(path: &Path) -> Result<UnixListener> {
     let bind = || {
         let socket =
             rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SOCKET_FLAGS, None)?;
-        rustix::net::bind(&socket, &SocketAddrUnix::new(path)?)?;
+        rustix::net::bind(&socket, &SocketAddrUnix::new(place_of(path))?)?;
         rustix::net::listen(&socket, -1).map(|()| socket.into())
     };
     bind().map_err(|error| match error {
-        rustix::io::Errno::ADDRINUSE => {
-            Fault(format!("cannot listen at {path:?}: it exists; remove it if no monitor uses it"))
-        }
-        error => Fault(format!("cannot listen at {path:?}: {error}")),
+        rustix::io::Errno::ADDRINUSE => Fault::new(format!(
+            "cannot listen at {path:?}: it exists; remove it if no monitor uses it"
+        )),
+        error => Fault::new(format!("cannot listen at {path:?}: {error}")),
+    })
+}
+
+/// Frees the name that [`listen`] took.
+pub(crate) fn remove_socket(path: &Path) {
+    let _ = std::fs::remove_file(place_of(path));
+}
+
+/// A file with no name, on a disk rather than in `/tmp`, which may be RAM. A jail has only its root.
+pub(crate) fn scratch_file() -> Result<File> {
+    let folder = std::env::var_os("TMPDIR").unwrap_or_else(|| "/var/tmp".into());
+    let create = |folder: &Path| tempfile::tempfile_in(place_of(folder));
+    create(folder.as_ref()).or_else(|_| create(".".as_ref())).map_err(|error| {
+        Fault::new(format!(
+            "cannot create an overlay in {folder:?} or the current folder: {error}; give overlay_path"
+        ))
     })
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::fault::{Fault, Result, ensure};
 
-const MAX_HEAD_LEN: usize = 8192;
+pub(crate) const MAX_HEAD_LEN: usize = 8192;
 const MAX_HEADERS: usize = 64;
 
 pub(crate) const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
@@ -30,7 +30,12 @@ pub(crate) fn parse(bytes: &[u8], max_body_len: usize) -> Result<Parsed<'_>> {
     let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut head = httparse::Request::new(&mut headers);
     let status = head.parse(&bytes[..bytes.len().min(MAX_HEAD_LEN)]);
-    let status = status.map_err(|error| Fault(format!("invalid HTTP request: {error}")))?;
+    let status = status.map_err(|error| match error {
+        httparse::Error::TooManyHeaders => {
+            Fault::new(format!("a request has at most {MAX_HEADERS} headers"))
+        }
+        _ => Fault::new(format!("invalid HTTP request: {error}")),
+    })?;
     let httparse::Status::Complete(head_len) = status else {
         ensure(bytes.len() < MAX_HEAD_LEN, || format!("the headers exceed {MAX_HEAD_LEN} bytes"))?;
         return Ok(Parsed::Incomplete { awaits_continue: false });
@@ -52,8 +57,9 @@ pub(crate) fn parse(bytes: &[u8], max_body_len: usize) -> Result<Parsed<'_>> {
         || "Content-Length is ambiguous",
     )?;
     let stated = String::from_utf8_lossy(stated);
-    let body_len: usize =
-        stated.parse().map_err(|_| Fault(format!("Content-Length {stated:?} is not a size")))?;
+    let body_len: usize = stated
+        .parse()
+        .map_err(|_| Fault::new(format!("Content-Length {stated:?} is not a size")))?;
     ensure(body_len <= max_body_len, || {
         format!("the body has {body_len} bytes, and the limit is {max_body_len}")
     })?;
@@ -82,13 +88,13 @@ pub(crate) fn response(outcome: Result<Option<Value>>) -> Vec<u8> {
     match outcome {
         Ok(None) => b"HTTP/1.1 204 No Content\r\nServer: calve\r\n\r\n".into(),
         Ok(Some(body)) => with_body("200 OK", &body),
-        Err(fault) if fault.is_too_large() => refusal("413 Payload Too Large", &fault),
+        Err(fault) if fault.is_too_large => refusal("413 Payload Too Large", &fault),
         Err(fault) => refusal("400 Bad Request", &fault),
     }
 }
 
 pub(crate) fn refusal(status: &str, fault: &Fault) -> Vec<u8> {
-    with_body(status, &json!({ "fault_message": fault.0 }))
+    with_body(status, &json!({ "fault_message": fault.to_string() }))
 }
 
 fn with_body(status: &str, body: &Value) -> Vec<u8> {

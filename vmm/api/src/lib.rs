@@ -5,12 +5,16 @@
 
 mod bodies;
 mod config_file;
+mod connection;
 mod cpu;
 mod devices;
 mod fault;
 mod files;
+#[cfg(test)]
+mod fuzz;
 mod http;
 pub mod logger;
+mod machine_config;
 mod metrics;
 mod mmds;
 mod monitor;
@@ -22,6 +26,7 @@ mod userfault;
 
 pub use devices::{DiskFiles, End, Taps};
 pub use fault::Fault;
+pub use files::read_at_most;
 pub use mmds::Mmds;
 pub use monitor::Monitor;
 pub use routes::FIRECRACKER_VERSION;

@@ -10,7 +10,7 @@ use log::{LevelFilter, Record};
 use rustix::event::{PollFd, PollFlags, poll};
 use serde::Deserialize;
 
-use crate::fault::{Fault, Result};
+use crate::fault::{Fault, InField, Result};
 use crate::sink::Sink;
 
 static LOGGER: Mutex<Option<Logger>> = Mutex::new(None);
@@ -43,7 +43,9 @@ impl TryFrom<String> for Level {
     fn try_from(name: String) -> Result<Self> {
         let known = if name.eq_ignore_ascii_case("warning") { "warn" } else { &name };
         LevelFilter::from_str(known).map(Self).map_err(|_| {
-            Fault(format!("a level is Off, Error, Warning, Info, Debug or Trace, not {name:?}"))
+            Fault::new(format!(
+                "a level is Off, Error, Warning, Info, Debug or Trace, not {name:?}"
+            ))
         })
     }
 }
@@ -64,7 +66,8 @@ fn logger() -> MutexGuard<'static, Option<Logger>> {
 
 /// Takes over the log of the monitor called `id`.
 pub fn configure(id: &str, settings: Settings) -> Result<()> {
-    let sink = settings.log_path.map(|path| Sink::open("log", &path)).transpose()?;
+    let sink =
+        settings.log_path.map(|path| Sink::open("log", &path)).transpose().in_field("log_path")?;
     let mut logger = logger();
     let old = logger.take().unwrap_or_default();
     *logger = Some(Logger {

@@ -2,19 +2,45 @@
 
 use std::time::Instant;
 
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::bodies::{Action, ActionType, SnapshotCreate, SnapshotType, VmState, VmUpdate, parse};
+use crate::bodies::parse;
 use crate::devices::bodies::{Drive, DriveUpdate, NetworkInterface, NetworkInterfaceUpdate};
 use crate::devices::live;
 use crate::devices::pmem::{self, Pmem, PmemUpdate};
 use crate::fault::{Fault, Result, ensure};
 use crate::http::Request;
-use crate::monitor::{AFTER_START, Monitor};
+use crate::monitor::{AFTER_START, Monitor, SnapshotCreate, SnapshotType};
 
 /// The release of Firecracker whose API this is. Clients choose their requests by it.
 pub const FIRECRACKER_VERSION: &str = "1.17.0";
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Action {
+    action_type: ActionType,
+}
+
+#[derive(Deserialize)]
+enum ActionType {
+    InstanceStart,
+    FlushMetrics,
+    SendCtrlAltDel,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct VmUpdate {
+    state: VmState,
+}
+
+#[derive(Deserialize)]
+enum VmState {
+    Paused,
+    Resumed,
+}
 
 /// Carries out a request, counts it and logs it. Bodies may hold secrets, and are not logged.
 pub(crate) fn dispatch(monitor: &mut Monitor, request: &Request<'_>) -> Result<Option<Value>> {
@@ -37,7 +63,7 @@ fn route(monitor: &mut Monitor, request: &Request<'_>, segments: &[&str]) -> Res
         ["drives" | "network-interfaces" | "pmem", _] if method == "DELETE" => {
             Fault::unsupported("device hotplug")
         }
-        _ => Fault(format!("Invalid request method and/or path: {method} {path}")),
+        _ => Fault::new(format!("Invalid request method and/or path: {method} {path}")),
     };
     if method == "GET" {
         ensure(body.is_empty(), || "a GET request cannot have a body")?;
@@ -63,7 +89,7 @@ fn route(monitor: &mut Monitor, request: &Request<'_>, segments: &[&str]) -> Res
         ("PUT", ["metrics"]) => monitor.put_metrics(parse(body)?),
         ("PUT", ["serial"]) => monitor.put_serial(parse(body)?),
         ("PUT", ["drives" | "network-interfaces" | "pmem", _]) if monitor.machine().is_some() => {
-            Err(Fault(format!("{AFTER_START} Device hotplug is still to come.")))
+            Err(Fault::new(format!("{AFTER_START} Device hotplug is still to come.")))
         }
         ("PUT", ["machine-config"]) => monitor.put_machine_config(parse(body)?),
         ("PATCH", ["machine-config"]) => monitor.patch_machine_config(parse(body)?),
@@ -110,11 +136,10 @@ fn route(monitor: &mut Monitor, request: &Request<'_>, segments: &[&str]) -> Res
             ActionType::FlushMetrics => monitor.flush_metrics(),
             ActionType::SendCtrlAltDel => Ok(monitor.started()?.press_ctrl_alt_del()?),
         },
-        ("PATCH", ["vm"]) => {
-            let update: VmUpdate = parse(body)?;
-            let name = if let VmState::Paused = update.state { "pause_vm" } else { "resume_vm" };
-            timed(monitor, name, |monitor| monitor.patch_vm(update))
-        }
+        ("PATCH", ["vm"]) => match parse::<VmUpdate>(body)?.state {
+            VmState::Paused => timed(monitor, "pause_vm", |it| Ok(it.started()?.pause()?)),
+            VmState::Resumed => timed(monitor, "resume_vm", |it| Ok(it.started()?.resume()?)),
+        },
         ("PUT", ["snapshot", "create"]) => {
             let request: SnapshotCreate = parse(body)?;
             let name = match request.snapshot_type {

@@ -26,9 +26,8 @@ impl Serial {
     ) -> Result<Attachments> {
         let attachments = match &self.serial_out_path {
             Some(path) => Attachments::new().console_output(open_output("serial output", path)?),
-            None => {
-                standard().map_err(|error| Fault(format!("cannot attach the console: {error}")))?
-            }
+            None => standard()
+                .map_err(|error| Fault::new(format!("cannot attach the console: {error}")))?,
         };
         Ok(attachments.console_rules(OutputRules {
             never_waits: self.serial_out_path.is_some(),

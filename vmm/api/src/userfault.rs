@@ -20,7 +20,7 @@ pub const USERFAULT_IOCTLS: [u64; 3] = memory::Userfault::IOCTLS;
 
 /// This process's userfaultfd, made while it still has the right to. It stays open beside the
 /// machine, so that a page server that dies leaves the guest waiting and not reading zeros.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Userfault(Option<Arc<memory::Userfault>>);
 
 impl Userfault {
@@ -40,7 +40,8 @@ impl Userfault {
         state: &File,
         socket: &Path,
     ) -> Result<calve_machine::Result<Snapshot>> {
-        let denied = || Fault(format!("userfaultfd is not allowed; {}", memory::Userfault::REMEDY));
+        let denied =
+            || Fault::new(format!("userfaultfd is not allowed; {}", memory::Userfault::REMEDY));
         let (fd, socket) = (self.0.clone().ok_or_else(denied)?, socket.to_owned());
         let connect = move |ram: &Ram, huge_pages| {
             let regions = register(&fd, ram, huge_pages)?;

@@ -9,7 +9,7 @@ pub(crate) use modifiers::{Modifiers, ModifiersOrPath};
 use serde_json::Value;
 pub(crate) use templates::Template;
 
-use crate::fault::{Result, ensure};
+use crate::fault::{InField, Result, ensure};
 
 /// What has been asked for. The later of a template and modifiers replaces the earlier.
 #[derive(Default)]
@@ -30,7 +30,8 @@ impl Cpu {
         let has_smt = smt.unwrap_or(self.has_smt);
         ensure(!has_smt || vcpus == 1 || vcpus.is_multiple_of(2), || {
             format!("with smt, vcpu_count must be 1 or even, not {vcpus}")
-        })?;
+        })
+        .in_field("smt")?;
         self.has_smt = has_smt;
         if let Some(template) = template {
             (self.template, self.modifiers) = (template, CpuConfig::default());

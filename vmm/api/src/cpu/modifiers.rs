@@ -1,6 +1,5 @@
 //! The body of `PUT /cpu-config`.
 
-use std::io::Read;
 use std::path::PathBuf;
 
 use calve_machine::internal::cpu::{Bits, CpuConfig, CpuidEdit};
@@ -10,12 +9,13 @@ use serde::de::{Deserializer, MapAccess, Visitor};
 
 use crate::bodies::{null_as_default, parse};
 use crate::fault::{Fault, Result, ensure};
-use crate::files::open;
+use crate::files::read_at_most;
 
 /// A dump of every leaf and MSR takes a twentieth of this.
 const MAX_FILE_LEN: u64 = 1 << 20;
 /// Of each list. They are kept in the state file.
 const MAX_MODIFIERS: usize = 1024;
+const MAX_REGISTER_MODIFIERS: usize = 4 * MAX_MODIFIERS;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -68,6 +68,10 @@ impl TryFrom<Modifiers> for CpuConfig {
         let longest = kvm_capabilities.len().max(cpuid_modifiers.len()).max(msr_modifiers.len());
         ensure(longest <= MAX_MODIFIERS, || {
             format!("a list in cpu-config has at most {MAX_MODIFIERS} entries, not {longest}")
+        })?;
+        let registers: usize = cpuid_modifiers.iter().map(|leaf| leaf.modifiers.len()).sum();
+        ensure(registers <= MAX_REGISTER_MODIFIERS, || {
+            format!("the leaves have at most {MAX_REGISTER_MODIFIERS} modifiers, not {registers}")
         })?;
         let mut capabilities = Vec::new();
         for Capability { number, is_needed } in kvm_capabilities {
@@ -161,13 +165,9 @@ impl ModifiersOrPath {
             Self::Modifiers(modifiers) => return Ok(modifiers),
             Self::Path(path) => path,
         };
-        let blame = |cause: &dyn std::fmt::Display| Fault(format!("cpu-config {path:?}: {cause}"));
-        let mut json = Vec::new();
-        let mut file = open("cpu-config", &path)?.take(MAX_FILE_LEN + 1);
-        file.read_to_end(&mut json).map_err(|error| blame(&error))?;
-        if file.limit() == 0 {
-            return Err(blame(&"it is larger than 1 MiB"));
-        }
+        let blame =
+            |cause: &dyn std::fmt::Display| Fault::new(format!("cpu-config {path:?}: {cause}"));
+        let json = read_at_most(&path, MAX_FILE_LEN).map_err(|error| blame(&error))?;
         parse(&json).map_err(|error| blame(&error))
     }
 }
@@ -198,5 +198,22 @@ impl<'de> Deserialize<'de> for ModifiersOrPath {
         }
 
         deserializer.deserialize_any(Either)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_modifiers_of_all_leaves_share_a_limit() {
+        for (count, fits) in [(2048, true), (2049, false)] {
+            let modifiers = vec![json!({"register": "eax", "bitmap": "1"}); count];
+            let leaf = json!({"leaf": "0x1", "subleaf": "0x0", "flags": 0, "modifiers": modifiers});
+            let body = Modifiers::deserialize(json!({"cpuid_modifiers": [leaf, leaf]})).unwrap();
+            assert_eq!(CpuConfig::try_from(body).is_ok(), fits);
+        }
     }
 }

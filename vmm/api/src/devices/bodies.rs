@@ -10,7 +10,7 @@ use calve_machine::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::fault::{Fault, Result, ensure, refuse_if};
+use crate::fault::{Fault, InField, Result, ensure};
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -78,14 +78,17 @@ enum IoEngine {
 
 impl Drive {
     pub(super) fn config(&self) -> Result<DriveConfig> {
-        refuse_if(self.socket.is_some(), "vhost-user drives")?;
+        if self.socket.is_some() {
+            return Err(Fault::unsupported("vhost-user drives")).in_field("socket");
+        }
         let mut config = DriveConfig::new(&self.drive_id);
         config.read_only = self.is_read_only == Some(true);
         config.copy_on_write = self.copy_on_write == Some(true);
         ensure(
             config.copy_on_write || self.layer_path.is_none() && self.overlay_path.is_none(),
             || "layer_path and overlay_path need copy_on_write",
-        )?;
+        )
+        .in_field(if self.layer_path.is_some() { "layer_path" } else { "overlay_path" })?;
         // A layer's tables reach the disk only with a flush, so there it is the default.
         config.flush = self
             .cache_type
@@ -114,7 +117,10 @@ impl Drive {
             Some(id) if id.chars().all(|c| c.is_ascii_graphic() && c != '"') => {
                 format!("PARTUUID={id}")
             }
-            Some(id) => return Err(Fault(format!("{id:?} is not a partition's UUID"))),
+            Some(id) => {
+                return Err(Fault::new(format!("{id:?} is not a partition's UUID")))
+                    .in_field("partuuid");
+            }
         };
         let mode = if self.is_read_only == Some(true) { "ro" } else { "rw" };
         Ok(self.is_root_device.then(|| format!("root={device} {mode}")))
@@ -144,7 +150,7 @@ impl NetworkInterface {
     pub(super) fn config(&self) -> Result<NetConfig> {
         let mut config = NetConfig::new(&self.iface_id);
         (config.mac, config.mtu) =
-            (self.guest_mac.as_deref().map(parse_mac).transpose()?, self.mtu);
+            (self.guest_mac.as_deref().map(parse_mac).transpose().in_field("guest_mac")?, self.mtu);
         apply_limiter(&self.rx_rate_limiter, &mut config.receive_limit);
         apply_limiter(&self.tx_rate_limiter, &mut config.transmit_limit);
         Ok(config)
@@ -157,7 +163,9 @@ fn parse_mac(text: &str) -> Result<[u8; 6]> {
     };
     let bytes: Option<Vec<_>> = text.split(':').map(byte).collect();
     let mac = bytes.and_then(|bytes| bytes.try_into().ok());
-    mac.ok_or_else(|| Fault(format!("guest_mac must look like 06:00:ac:10:00:02, not {text:?}")))
+    mac.ok_or_else(|| {
+        Fault::new(format!("guest_mac must look like 06:00:ac:10:00:02, not {text:?}"))
+    })
 }
 
 #[derive(Deserialize)]
@@ -265,7 +273,7 @@ pub(crate) struct BalloonStatisticsUpdate {
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct HintingStart {
+pub(crate) struct HintingStart {
     pub(super) acknowledge_on_stop: Option<bool>,
 }
 

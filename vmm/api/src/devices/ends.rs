@@ -10,8 +10,8 @@ use calve_machine::internal::backing_name;
 use calve_machine::{Attachments, DriveConfig, Tap};
 use rustix::fs::OFlags;
 
-use crate::fault::{Fault, Result};
-use crate::files::{listen, open, open_with};
+use crate::fault::{Fault, InField, Result};
+use crate::files::{listen, open, open_with, remove_socket, scratch_file};
 
 /// How many network interfaces a jailed monitor can have.
 const TAPS_IN_JAIL: usize = 8;
@@ -29,6 +29,12 @@ impl Taps {
         let open =
             |_| File::options().read(true).write(true).open("/dev/net/tun").map(OwnedFd::from).ok();
         Self { reserved: Some((0..TAPS_IN_JAIL).map_while(open).collect()) }
+    }
+
+    /// Attaches to none, whatever it is asked for.
+    #[cfg(test)]
+    pub(crate) fn none() -> Self {
+        Self { reserved: Some(Vec::new()) }
     }
 
     /// Closes what is left, once no interface can be added.
@@ -49,7 +55,8 @@ impl Taps {
                 .inspect(|_| drop(tuns.pop())),
         };
         tap.map(End::Tap)
-            .map_err(|error| Fault(format!("cannot attach to the tap {name:?}: {error}")))
+            .map_err(|error| Fault::new(format!("cannot attach to the tap {name:?}: {error}")))
+            .in_field("host_dev_name")
     }
 }
 
@@ -93,13 +100,15 @@ impl End {
         overlay: Option<&Path>,
     ) -> Result<Self> {
         let is_written = !config.read_only && !config.copy_on_write;
-        let image_file =
-            open_with("disk", image, if is_written { OFlags::RDWR } else { OFlags::RDONLY })?;
-        let layer_file = layer.map(|path| open("disk layer", path)).transpose()?;
+        let access = if is_written { OFlags::RDWR } else { OFlags::RDONLY };
+        let image_file = open_with("disk", image, access).in_field("path_on_host")?;
+        let layer_file =
+            layer.map(|path| open("disk layer", path)).transpose().in_field("layer_path")?;
         let below = layer.unwrap_or(image);
         let overlay = match overlay {
             Some(path) => Some((
-                open_with("overlay", path, OFlags::RDWR | OFlags::CREATE)?,
+                open_with("overlay", path, OFlags::RDWR | OFlags::CREATE)
+                    .in_field("overlay_path")?,
                 backing_name(path, below),
             )),
             None if config.copy_on_write && !config.read_only => {
@@ -114,7 +123,7 @@ impl End {
 
     /// Creates the vsock listener.
     pub fn vsock(path: &Path) -> Result<Self> {
-        Ok(Self::Vsock(listen(path)?, path.into()))
+        Ok(Self::Vsock(listen(path).in_field("uds_path")?, path.into()))
     }
 
     /// Adds a copy of its descriptors to `attachments`, for the device called `id`.
@@ -151,19 +160,11 @@ impl End {
     /// Gives it up, and frees the name of its socket.
     pub fn abandon(self) {
         if let Self::Vsock(_, path) = self {
-            let _ = std::fs::remove_file(path);
+            remove_socket(&path);
         }
     }
 }
 
 fn is_empty(file: &File) -> bool {
     file.metadata().is_ok_and(|metadata| metadata.len() == 0)
-}
-
-/// A file with no name, on a disk rather than in `/tmp`, which may be RAM. A jail has only its root.
-fn scratch_file() -> Result<File> {
-    let folder = std::env::var_os("TMPDIR").unwrap_or_else(|| "/var/tmp".into());
-    tempfile::tempfile_in(&folder).or_else(|_| tempfile::tempfile_in(".")).map_err(|error| {
-        Fault(format!("cannot create an overlay in {folder:?} or the current folder: {error}; give overlay_path"))
-    })
 }

@@ -24,7 +24,7 @@ pub(crate) fn patch_drive(machine: &mut Machine, update: &DriveUpdate) -> Result
         DeviceConfig::Drive(drive) if drive.id == *id => Some(drive),
         _ => None,
     });
-    let mut drive = found.ok_or_else(|| Fault(format!("there is no drive {id:?}")))?;
+    let mut drive = found.ok_or_else(|| Fault::new(format!("there is no drive {id:?}")))?;
     if let Some(path) = &update.path_on_host {
         let access =
             if drive.read_only || drive.copy_on_write { OFlags::RDONLY } else { OFlags::RDWR };
@@ -44,7 +44,8 @@ pub(crate) fn patch_network_interface(
         DeviceConfig::Net(net) if net.id == *id => Some(net),
         _ => None,
     });
-    let mut net = found.ok_or_else(|| Fault(format!("there is no network interface {id:?}")))?;
+    let mut net =
+        found.ok_or_else(|| Fault::new(format!("there is no network interface {id:?}")))?;
     apply_limiter(&update.rx_rate_limiter, &mut net.receive_limit);
     apply_limiter(&update.tx_rate_limiter, &mut net.transmit_limit);
     Ok(machine.update_device(&DeviceConfig::Net(net))?)
@@ -55,7 +56,7 @@ fn balloon(devices: Vec<DeviceConfig>) -> Result<BalloonConfig> {
         DeviceConfig::Balloon(balloon) => Some(balloon),
         _ => None,
     });
-    found.ok_or_else(|| Fault("there is no balloon device".into()))
+    found.ok_or_else(|| Fault::new("there is no balloon device"))
 }
 
 pub(crate) fn get_balloon(devices: Vec<DeviceConfig>) -> Result<Value> {
@@ -98,7 +99,7 @@ fn check_has_hinting(machine: &Machine) -> Result<()> {
 
 fn command_hinting(machine: &Machine, command: impl FnOnce(&mut Hinting)) -> Result<()> {
     check_has_hinting(machine)?;
-    let no_driver = || Fault("the guest has no balloon driver that takes hints yet".into());
+    let no_driver = || Fault::new("the guest has no balloon driver that takes hints yet");
     machine.with_hinting(command).ok_or_else(no_driver)
 }
 

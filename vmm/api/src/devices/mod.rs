@@ -9,19 +9,22 @@ pub(crate) mod pmem;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use calve_machine::{Attachments, DeviceConfig, layer_path};
+use calve_arch::Board;
+use calve_machine::{Attachments, DeviceConfig, NetConfig, layer_path};
 use serde_json::Value;
 
 use self::bodies::{
     Balloon, Drive, DriveOverride, Entropy, NetworkInterface, NetworkOverride, Vsock, VsockOverride,
 };
 pub use self::ends::{DiskFiles, End, Taps};
-use crate::fault::{Fault, Result, ensure};
+use crate::fault::{Fault, InField, Result, ensure};
 
 /// Devices with their host ends, in the order in which the guest will find them.
 #[derive(Default)]
 pub(crate) struct Devices {
     list: Vec<(DeviceConfig, End)>,
+    /// Whether a machine that boots gets the PCI transport. A load keeps its snapshot's.
+    pub(crate) has_pci: bool,
     /// The root device, and what the kernel is told about it.
     root: Option<(DeviceConfig, String)>,
     /// By drive, the fields of its body that a machine does not keep.
@@ -71,7 +74,7 @@ impl Devices {
                 DeviceConfig::Pmem(pmem) => end.attach(&pmem.id, attachments),
                 _ => end.attach("", attachments),
             });
-        attached.map_err(|error| Fault(format!("cannot attach a device: {error}")))
+        attached.map_err(|error| Fault::new(format!("cannot attach a device: {error}")))
     }
 
     /// Gives up on them all, so that the same paths can be given again. No guest has used them.
@@ -82,12 +85,13 @@ impl Devices {
 
     pub(crate) fn put_drive(&mut self, drive: &Drive) -> Result<()> {
         let (config, arguments) = (drive.config()?, drive.root_arguments()?);
-        let keeps_root =
-            self.has_other_root(&DeviceConfig::Drive(config.clone()), drive.is_root_device)?;
+        let keeps_root = self
+            .has_other_root(&DeviceConfig::Drive(config.clone()), drive.is_root_device)
+            .in_field("is_root_device")?;
         let path = drive
             .path_on_host
             .as_ref()
-            .ok_or_else(|| Fault("missing field `path_on_host`".into()))?;
+            .ok_or_else(|| Fault::new("missing field `path_on_host`"))?;
         let open = |_: &End| {
             End::disk(&config, path, drive.layer_path.as_deref(), drive.overlay_path.as_deref())
                 .map(Some)
@@ -114,7 +118,8 @@ impl Devices {
         ensure(
             config.mac.is_none() || !self.list.iter().any(has_its_mac),
             || "another interface has that guest_mac",
-        )?;
+        )
+        .in_field("guest_mac")?;
         let open = |old: &End| match old {
             End::Tap(tap) if tap.name() == name => Ok(None),
             _ => taps.open(name).map(Some),
@@ -136,7 +141,7 @@ impl Devices {
 
     pub(crate) fn put_balloon(&mut self, balloon: &Balloon, memory_mib: u64) -> Result<()> {
         let config = DeviceConfig::Balloon(balloon.config()?);
-        config.check(memory_mib).map_err(Fault)?;
+        check(&config, memory_mib)?;
         self.put(config, |_| Ok(None)).map(drop)
     }
 
@@ -146,8 +151,9 @@ impl Devices {
         config: DeviceConfig,
         open: impl FnOnce(&End) -> Result<Option<End>>,
     ) -> Result<usize> {
-        config.check(u64::MAX).map_err(Fault)?;
+        check(&config, u64::MAX)?;
         let Some(index) = self.list.iter().position(|(old, _)| old.is_same_device(&config)) else {
+            self.check_has_room()?;
             self.list.push((config, open(&End::None)?.unwrap_or(End::None)));
             return Ok(self.list.len() - 1);
         };
@@ -157,6 +163,23 @@ impl Devices {
         }
         *old_config = config;
         Ok(index)
+    }
+
+    /// No request removes a device, so one too many would rule out a boot for good.
+    fn check_has_room(&self) -> Result<()> {
+        let slot = if self.has_pci { Board::pci_slot } else { Board::virtio_slot };
+        let found = Board::new(1, 1).and_then(|board| slot(&board, self.list.len()));
+        found.map(drop).map_err(|error| Fault::new(error.to_string()))
+    }
+
+    /// Whether a device other than this one is the root. Then this one may not ask to be.
+    fn has_other_root(&self, device: &DeviceConfig, asks_to_be: bool) -> Result<bool> {
+        match self.root.as_ref().filter(|(root, _)| !root.is_same_device(device)) {
+            Some((root, _)) if asks_to_be => {
+                Err(Fault::new(format!("{root} is already the root device")))
+            }
+            other => Ok(other.is_some()),
+        }
     }
 
     /// Opens the ends of a snapshot's devices, where the snapshot says unless they are overridden.
@@ -210,7 +233,19 @@ impl Devices {
                 )
                 .chain(overrides.vsock.iter().map(|_| "vsock device".into()));
         unmatched.next().map_or(Ok(()), |device| {
-            Err(Fault(format!("the snapshot has no {device} to override")))
+            Err(Fault::new(format!("the snapshot has no {device} to override")))
         })
     }
+}
+
+fn check(config: &DeviceConfig, memory_mib: u64) -> Result<()> {
+    let has_good_id = |net: &NetConfig| DeviceConfig::Net(NetConfig::new(&net.id)).check(0).is_ok();
+    config.check(memory_mib).map_err(Fault::new).in_field(match config {
+        DeviceConfig::Drive(_) => "drive_id",
+        DeviceConfig::Net(net) if has_good_id(net) => "mtu",
+        DeviceConfig::Net(_) => "iface_id",
+        DeviceConfig::Vsock(_) => "guest_cid",
+        DeviceConfig::Balloon(_) => "amount_mib",
+        _ => "id",
+    })
 }

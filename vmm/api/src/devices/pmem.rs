@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::bodies::{RateLimiter, apply_limiter};
 use super::{Devices, End};
-use crate::fault::{Fault, Result, ensure};
+use crate::fault::{Fault, InField, Result, ensure};
 use crate::files::open_with;
 
 #[derive(Deserialize)]
@@ -37,8 +37,9 @@ impl Devices {
         apply_limiter(&pmem.rate_limiter, &mut config.rate_limit);
         let (device, is_root) =
             (DeviceConfig::Pmem(config.clone()), pmem.root_device == Some(true));
-        let keeps_root = self.has_other_root(&device, is_root)?;
-        let index = self.put(device.clone(), |_| open(&config).map(Some))?;
+        let keeps_root = self.has_other_root(&device, is_root).in_field("root_device")?;
+        let index =
+            self.put(device.clone(), |_| open(&config).map(Some).in_field("path_on_host"))?;
         if !keeps_root {
             let earlier = self.list[..index].iter().map(|(other, _)| other);
             let number = earlier.filter(|other| matches!(other, DeviceConfig::Pmem(_))).count();
@@ -46,16 +47,6 @@ impl Devices {
             self.root = is_root.then(|| (device, format!("root=/dev/pmem{number} {mode}")));
         }
         Ok(())
-    }
-
-    /// Whether a device other than this one is the root. Then this one may not ask to be.
-    pub(super) fn has_other_root(&self, device: &DeviceConfig, asks_to_be: bool) -> Result<bool> {
-        match self.root.as_ref().filter(|(root, _)| !root.is_same_device(device)) {
-            Some((root, _)) if asks_to_be => {
-                Err(Fault(format!("{root} is already the root device")))
-            }
-            other => Ok(other.is_some()),
-        }
     }
 }
 
@@ -77,7 +68,7 @@ pub(crate) fn patch(machine: &mut Machine, update: &PmemUpdate) -> Result<()> {
         DeviceConfig::Pmem(pmem) if pmem.id == *id => Some(pmem),
         _ => None,
     });
-    let mut pmem = found.ok_or_else(|| Fault(format!("there is no pmem device {id:?}")))?;
+    let mut pmem = found.ok_or_else(|| Fault::new(format!("there is no pmem device {id:?}")))?;
     apply_limiter(&update.rate_limiter, &mut pmem.rate_limit);
     Ok(machine.update_device(&DeviceConfig::Pmem(pmem))?)
 }

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use self::totals::Totals;
-use crate::fault::{Fault, Result, ensure};
+use crate::fault::{Fault, InField, Result, ensure};
 use crate::logger;
 use crate::mmds::Mmds;
 use crate::sink::Sink;
@@ -49,7 +49,7 @@ struct Output {
 impl Metrics {
     pub(crate) fn configure(&mut self, id: &str, settings: Settings) -> Result<()> {
         ensure(self.output.is_none(), || "metrics are already configured")?;
-        let sink = Sink::open("metrics file", &settings.metrics_path)?;
+        let sink = Sink::open("metrics file", &settings.metrics_path).in_field("metrics_path")?;
         let mut blank = shape::zeros();
         if settings.emit_id == Some(true) {
             blank["id"] = id.into();
@@ -93,7 +93,7 @@ impl Metrics {
         totals.add("logger", &[("missed_log_count", logger::missed())]);
         if let Err(error) = output.sink.send(&format!("{}\n", output.line(&totals, &self.gauges))) {
             self.own.add("logger", &[("missed_metrics_count", 1)]);
-            return Err(Fault(format!("cannot write the metrics: {error}")));
+            return Err(Fault::new(format!("cannot write the metrics: {error}")));
         }
         output.reported = totals;
         Ok(())

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Mmds;
 use crate::bodies::null_as_default;
 use crate::devices::Devices;
-use crate::fault::{Result, ensure};
+use crate::fault::{InField, Result, ensure};
 use crate::monitor::Monitor;
 
 const DEFAULT_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 254);
@@ -59,12 +59,15 @@ impl MmdsConfig {
         // RFC 3927 reserves the first and last 256.
         ensure(matches!(address.octets(), [169, 254, 1..=254, _]), || {
             format!("ipv4_address must be from 169.254.1.0 to 169.254.254.255, not {address}")
-        })?;
-        ensure(!self.network_interfaces.is_empty(), || "network_interfaces is empty")?;
+        })
+        .in_field("ipv4_address")?;
+        ensure(!self.network_interfaces.is_empty(), || "network_interfaces is empty")
+            .in_field("network_interfaces")?;
         for id in &self.network_interfaces {
             ensure(interfaces.iter().any(|net| net.id == *id), || {
                 format!("there is no network interface {id:?}; PUT it first")
-            })?;
+            })
+            .in_field("network_interfaces")?;
         }
         let (needs_token, is_text_only) = (self.version == Version::V2, self.imds_compat);
         let config = metadata::Config { address, needs_token, is_text_only };

@@ -7,8 +7,6 @@ mod metrics;
 mod token;
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -16,7 +14,8 @@ use serde_json::{Value, json};
 
 use self::token::Tokens;
 use crate::bodies::parse;
-use crate::fault::{Fault, Result, ensure};
+use crate::fault::{Fault, Result};
+use crate::files::read_at_most;
 
 /// The metadata service's data. Making one takes no system call.
 #[derive(Debug)]
@@ -38,12 +37,10 @@ impl Mmds {
     pub fn load(&self, path: &Path) -> Result<()> {
         // With room for indentation.
         let max_len = (self.max_len as u64).saturating_mul(16).max(1 << 20);
-        let mut json = Vec::new();
-        let len = File::open(path)
-            .and_then(|file| file.take(max_len).read_to_end(&mut json))
-            .map_err(|error| Fault(format!("cannot read the metadata: {error}")))?;
-        ensure((len as u64) < max_len, || {
-            format!("the metadata has {max_len} bytes or more; see --mmds-size-limit")
+        let json = read_at_most(path, max_len).map_err(|error| {
+            let is_too_long = error.raw_os_error().is_none();
+            let hint = if is_too_long { "; see --mmds-size-limit" } else { "" };
+            Fault::new(format!("cannot read the metadata: {error}{hint}"))
         })?;
         self.put(parse(&json)?)
     }
@@ -65,9 +62,9 @@ impl Mmds {
     }
 
     pub(crate) fn patch(&self, patch: Value) -> Result<()> {
-        let mut document = lock(&self.document).clone().ok_or_else(|| {
-            Fault("The MMDS data store is not initialized. PUT /mmds first".into())
-        })?;
+        let mut document = lock(&self.document)
+            .clone()
+            .ok_or_else(|| Fault::new("The MMDS data store is not initialized. PUT /mmds first"))?;
         merge(&mut document, patch);
         self.put(document)
     }

@@ -1,0 +1,248 @@
+//! The life of one machine as the API sees it: configured, then booted or loaded, then running.
+
+mod boot;
+mod snapshots;
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use calve_machine::{Attachments, DeviceConfig, Host, Machine};
+use serde_json::{Value, json};
+
+use self::boot::BootFiles;
+pub(crate) use self::boot::BootSource;
+pub(crate) use self::snapshots::{SnapshotCreate, SnapshotType};
+use crate::cpu::Modifiers;
+use crate::devices::bodies::{Balloon, NetworkInterface};
+use crate::devices::{Devices, Taps};
+use crate::fault::{Fault, Result, ensure};
+use crate::logger;
+use crate::machine_config::{MachineConfig, Shape};
+use crate::metrics::{self, Metrics};
+use crate::mmds::Mmds;
+use crate::mmds::config::MmdsConfig;
+use crate::serial::Serial;
+use crate::userfault::Userfault;
+
+// Some clients match on the wording of these two.
+pub(crate) const AFTER_START: &str =
+    "The requested operation is not supported after starting the microVM.";
+const BEFORE_START: &str = "The requested operation is not supported before starting the microVM.";
+
+/// Holds the configuration until there is a machine, and the machine from then on.
+pub struct Monitor {
+    id: String,
+    /// Closed once there is a machine, so that whoever takes the process over can make no other.
+    host: Option<Host>,
+    console: Box<dyn FnMut() -> io::Result<Attachments>>,
+    shape: Shape,
+    userfault: Userfault,
+    boot_source: BootSource,
+    boot_files: Option<BootFiles>,
+    has_boot_timer: bool,
+    serial: Serial,
+    pub(crate) metrics: Metrics,
+    devices: Devices,
+    taps: Taps,
+    pub(crate) mmds: Arc<Mmds>,
+    /// Something was set that only a boot would use, so a load would have to ignore it.
+    is_configured_for_boot: bool,
+    machine: Option<Machine>,
+}
+
+impl Monitor {
+    /// A monitor with nothing configured. It calls `console` when it is about to build the machine.
+    pub fn new(
+        id: String,
+        host: Host,
+        taps: Taps,
+        userfault: Userfault,
+        mmds: Mmds,
+        console: impl FnMut() -> io::Result<Attachments> + 'static,
+    ) -> Self {
+        let console = Box::new(console);
+        Self { host: Some(host), userfault, ..Self::without_kvm(id, taps, mmds, console) }
+    }
+
+    /// One that can be configured, and can start nothing.
+    pub(crate) fn without_kvm(
+        id: String,
+        taps: Taps,
+        mmds: Mmds,
+        console: Box<dyn FnMut() -> io::Result<Attachments>>,
+    ) -> Self {
+        Self {
+            id,
+            host: None,
+            console,
+            shape: Shape::default(),
+            userfault: Userfault::default(),
+            boot_source: BootSource::default(),
+            boot_files: None,
+            has_boot_timer: false,
+            serial: Serial::default(),
+            metrics: Metrics::default(),
+            devices: Devices::default(),
+            taps,
+            mmds: Arc::new(mmds),
+            is_configured_for_boot: false,
+            machine: None,
+        }
+    }
+
+    /// Puts the devices of a machine that boots on PCI. Call it before there are any.
+    pub fn enable_pci(&mut self) {
+        self.devices.has_pci = true;
+    }
+
+    /// Gives a machine that boots the register through which it logs how long that took.
+    pub fn enable_boot_timer(&mut self) {
+        self.has_boot_timer = true;
+    }
+
+    /// Sends metrics to a file or a FIFO.
+    pub fn write_metrics_to(&mut self, metrics_path: PathBuf) -> Result<()> {
+        self.put_metrics(metrics::Settings { metrics_path, ..Default::default() })
+    }
+
+    /// Has the metrics say how long the process took to start, on the clock and on the CPU.
+    pub fn set_startup_times(&mut self, wall: Option<Duration>, cpu: Option<Duration>) {
+        for (field, time) in [("us", wall), ("cpu_us", cpu)] {
+            let Some(time) = time else { continue };
+            self.metrics.set_time(format!("api_server/process_startup_time_{field}"), time);
+        }
+    }
+
+    /// The machine, once it is booted or loaded.
+    pub fn machine(&self) -> Option<&Machine> {
+        self.machine.as_ref()
+    }
+
+    pub(crate) fn id(&self) -> &str {
+        &self.id
+    }
+
+    pub(crate) fn state(&self) -> &'static str {
+        match &self.machine {
+            None => "Not started",
+            Some(machine) if machine.is_running() => "Running",
+            Some(_) => "Paused",
+        }
+    }
+
+    pub(crate) fn machine_config(&self) -> Value {
+        self.shape.describe(self.machine())
+    }
+
+    /// A config file for the machine as it now is.
+    pub(crate) fn export(&self) -> Value {
+        let mut file = json!({
+            "boot-source": self.boot_source,
+            "machine-config": self.machine_config(),
+            "drives": [], "network-interfaces": [], "pmem": [],
+            "balloon": null, "entropy": null, "vsock": null,
+            "mmds-config": MmdsConfig::of(&self.device_configs()),
+            "cpu-config": null, "logger": null, "metrics": null, "memory-hotplug": null,
+        });
+        self.devices.export(&self.device_configs(), &mut file);
+        file
+    }
+
+    pub(crate) fn put_logger(&mut self, settings: logger::Settings) -> Result<()> {
+        self.check_not_started()?;
+        logger::configure(&self.id, settings)
+    }
+
+    pub(crate) fn put_metrics(&mut self, settings: metrics::Settings) -> Result<()> {
+        self.check_not_started()?;
+        self.metrics.configure(&self.id, settings)
+    }
+
+    pub(crate) fn flush_metrics(&mut self) -> Result<()> {
+        self.started()?;
+        self.machine.iter().try_for_each(|machine| self.metrics.flush(machine, &self.mmds))
+    }
+
+    /// Writes the metrics if they are due, and says how long it is until they next are.
+    pub(crate) fn tick(&mut self) -> Option<Duration> {
+        self.metrics.tick(self.machine.as_ref()?, &self.mmds)
+    }
+
+    pub(crate) fn put_serial(&mut self, serial: Serial) -> Result<()> {
+        self.check_not_started()?;
+        self.serial = serial;
+        Ok(())
+    }
+
+    pub(crate) fn put_machine_config(&mut self, config: MachineConfig) -> Result<()> {
+        self.patch_machine_config(config.with_defaults()?)
+    }
+
+    pub(crate) fn patch_machine_config(&mut self, config: MachineConfig) -> Result<()> {
+        self.check_not_started()?;
+        self.shape.patch(config, &self.devices.configs())?;
+        self.is_configured_for_boot = true;
+        Ok(())
+    }
+
+    pub(crate) fn put_cpu_config(&mut self, modifiers: Modifiers) -> Result<()> {
+        self.check_not_started()?;
+        self.shape.cpu.put_modifiers(modifiers)
+    }
+
+    /// Changes the devices that the machine will boot with.
+    pub(crate) fn configure(
+        &mut self,
+        change: impl FnOnce(&mut Devices, &mut Taps) -> Result<()>,
+    ) -> Result<()> {
+        self.check_not_started()?;
+        change(&mut self.devices, &mut self.taps)?;
+        self.is_configured_for_boot = true;
+        Ok(())
+    }
+
+    pub(crate) fn put_network_interface(&mut self, interface: &NetworkInterface) -> Result<()> {
+        self.configure(|devices, taps| devices.put_network_interface(interface, taps))
+    }
+
+    pub(crate) fn put_balloon(&mut self, balloon: &Balloon) -> Result<()> {
+        let memory_mib = self.shape.memory_mib;
+        self.configure(|devices, _| devices.put_balloon(balloon, memory_mib))
+    }
+
+    pub(crate) fn device_configs(&self) -> Vec<DeviceConfig> {
+        self.machine.as_ref().map_or_else(|| self.devices.configs(), Machine::devices)
+    }
+
+    /// Gives up the devices of a machine that will not start.
+    pub(crate) fn abandon_devices(&mut self) {
+        self.devices.abandon();
+    }
+
+    /// Takes the machine, and closes what was kept for building it.
+    fn adopt(&mut self, machine: Machine) -> &mut Machine {
+        (self.host, self.boot_files) = (None, None);
+        self.devices.release();
+        self.taps.release();
+        self.machine.insert(machine)
+    }
+
+    fn host(&self) -> Result<&Host> {
+        self.host.as_ref().ok_or_else(|| Fault::new("KVM is not open"))
+    }
+
+    fn attachments(&mut self) -> Result<Attachments> {
+        let console = self.serial.attach(&mut self.console)?;
+        self.devices.attach(console.metadata(self.mmds.clone()))
+    }
+
+    fn check_not_started(&self) -> Result<()> {
+        ensure(self.machine.is_none(), || AFTER_START)
+    }
+
+    pub(crate) fn started(&mut self) -> Result<&mut Machine> {
+        self.machine.as_mut().ok_or_else(|| Fault::new(BEFORE_START))
+    }
+}

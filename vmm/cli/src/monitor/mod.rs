@@ -1,0 +1,164 @@
+//! `calve --api-sock` and `--config-file`: one VM, driven as Firecracker is.
+
+mod flags;
+mod question;
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use calve_api::{Mmds, Monitor, Server, Taps, Userfault, logger};
+use calve_jailer::{Entrance, Launched, handover};
+use calve_machine::{Exit, Host};
+
+pub(crate) use self::flags::HELP;
+use self::flags::{Began, Flags};
+use crate::process::report;
+use crate::{seccomp, status, terminal};
+
+const DEFAULT_SOCKET: &str = "/run/firecracker.socket";
+
+/// Runs the monitor as it was started, and returns the exit status.
+pub(crate) fn run(args: &[OsString]) -> u8 {
+    with_flags(args, "anonymous-instance", |flags| serve(flags, None))
+}
+
+/// Carries out `calve-jailer`'s command line, and runs the monitor in that jail.
+pub(crate) fn run_jailed(args: &[OsString]) -> u8 {
+    let began = args.first().and_then(|began| began.to_str()?.parse().ok());
+    let options = match calve_jailer::Options::parse(args.get(1..).unwrap_or_default()) {
+        Ok(options) => options,
+        Err(error) => return fail(status::FAILURE, error),
+    };
+    with_flags(&options.monitor_args, &options.id, |mut flags| {
+        flags.began.monotonic = flags.began.monotonic.or(began);
+        match calve_jailer::launch(&options)? {
+            Launched::Monitor(entrance) => serve(flags, Some(entrance)),
+            Launched::Parent { status, last_words } if last_words.is_empty() => Ok(status),
+            Launched::Parent { status, last_words } => Ok(fail(status, last_words)),
+        }
+    })
+}
+
+fn with_flags(args: &[OsString], id: &str, run: impl FnOnce(Flags) -> Result<u8>) -> u8 {
+    let mut flags = match Flags::parse(args, id) {
+        Ok(flags) => flags,
+        Err(error) => {
+            return fail(status::BAD_ARGUMENTS, format_args!("{error}; see `calve --help`"));
+        }
+    };
+    match flags.log_level.take().map(logger::Level::try_from).transpose() {
+        Ok(level) => flags.log.level = level,
+        Err(error) => return fail(status::BAD_CONFIGURATION, format_args!("--level: {error}")),
+    }
+    if flags.traces {
+        log::set_max_level(log::LevelFilter::Trace);
+    }
+    let outcome = match &flags.question {
+        Some(question) => question.answer(),
+        None => run(flags),
+    };
+    outcome.unwrap_or_else(|error| fail(status::FAILURE, error))
+}
+
+fn fail(status: u8, error: impl std::fmt::Display) -> u8 {
+    if logger::has_file() {
+        log::error!("{error:#}");
+    }
+    report(error);
+    status
+}
+
+fn serve(mut flags: Flags, jail: Option<Entrance>) -> Result<u8> {
+    let (host, userfault) = (Host::open()?, Userfault::reserve());
+    log::trace!("KVM opened");
+    let taps = if jail.is_some() { Taps::reserve() } else { Taps::default() };
+    if let Some(jail) = &jail {
+        jail.enter()?;
+        log::trace!("jail entered");
+    }
+    let filter = flags.seccomp_filter.as_deref().map(seccomp::Custom::read).transpose()?;
+    let mmds = Mmds::new(flags.max_metadata_len.unwrap_or(flags.max_body_len));
+    if let Some(path) = &flags.metadata {
+        mmds.load(path).with_context(|| format!("{path:?}"))?;
+    }
+    let mut monitor =
+        Monitor::new(flags.id.clone(), host, taps, userfault, mmds, terminal::console);
+    if flags.has_pci {
+        monitor.enable_pci();
+    }
+    observe(&mut monitor, &mut flags)?;
+    // The client can connect and send while the filter is compiled.
+    let socket = flags.socket.as_deref().unwrap_or(Path::new(DEFAULT_SOCKET));
+    let server = flags.has_api.then(|| Server::bind(socket, flags.max_body_len)).transpose()?;
+    let mut launcher = jail.map(Entrance::detach).transpose()?;
+    let can_still_fail = flags.config_file.is_some() || filter.is_some();
+    if let Some(launcher) = launcher.take_if(|_| !can_still_fail) {
+        launcher.release(status::SUCCESS, "");
+    }
+
+    let mut start = || {
+        confine(&flags, filter.as_ref())
+            .map_err(|error| (status::FAILURE, format!("{error:#}")))?;
+        let Some(path) = &flags.config_file else { return Ok(()) };
+        monitor
+            .start_from_file(path)
+            .map_err(|error| (status::BAD_CONFIGURATION, format!("{path:?}: {error}")))
+    };
+    let (status, reason) = start().err().unwrap_or_default();
+    if status != status::SUCCESS {
+        if server.is_some() {
+            let _ = std::fs::remove_file(socket);
+        }
+        fail(status, &reason);
+    }
+    launcher.into_iter().for_each(|launcher| launcher.release(status, &reason));
+    let exit = match server {
+        _ if status != status::SUCCESS => return Ok(status),
+        Some(mut server) => server.run(&mut monitor).context("the API failed")?,
+        None => Server::run_without_api(&mut monitor)?,
+    };
+    monitor.machine().and_then(|machine| machine.crash_report()).iter().for_each(report);
+    // Guests of Firecracker shut down by rebooting, after a panic too.
+    if !matches!(exit, Exit::PowerOff | Exit::Reboot | Exit::Panic) {
+        return Ok(fail(status::FAILURE, exit));
+    }
+    if logger::has_file() {
+        log::info!("{exit}");
+    }
+    report(exit);
+    Ok(status::SUCCESS)
+}
+
+/// Sets up the log, the metrics and the boot timer.
+fn observe(monitor: &mut Monitor, flags: &mut Flags) -> Result<()> {
+    if flags.has_boot_timer {
+        monitor.enable_boot_timer();
+    }
+    if flags.has_boot_timer || flags.log != logger::Settings::default() {
+        logger::configure(&flags.id, std::mem::take(&mut flags.log))?;
+        if flags.traces {
+            log::set_max_level(log::LevelFilter::Trace);
+        }
+    }
+    flags.metrics_path.take().map(|path| monitor.write_metrics_to(path)).transpose()?;
+    let since = |clock, began| Duration::from_micros(handover::micros(clock).saturating_sub(began));
+    let Began { monotonic, cpu, parents_cpu } = flags.began;
+    let parents_cpu = Duration::from_micros(parents_cpu);
+    monitor.set_startup_times(
+        monotonic.map(|began| since(libc::CLOCK_MONOTONIC, began)),
+        cpu.map(|began| since(libc::CLOCK_PROCESS_CPUTIME_ID, began) + parents_cpu),
+    );
+    Ok(())
+}
+
+fn confine(flags: &Flags, filter: Option<&seccomp::Custom>) -> Result<()> {
+    match filter {
+        Some(filter) => filter.install()?,
+        None if flags.has_seccomp => seccomp::install()?,
+        None => return Ok(()),
+    }
+    log::trace!("seccomp filter installed");
+    Ok(())
+}
