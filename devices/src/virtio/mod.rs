@@ -32,7 +32,7 @@ pub use self::counters::{DeviceCounters, Flow};
 pub use self::entropy::Entropy;
 pub(crate) use self::limiter::Limiter;
 pub use self::mmio::Mmio;
-pub use self::net::{FrameStream, Link, Net, TAP_IOCTLS, Tap, metadata};
+pub use self::net::{FrameStream, Link, Net, TAP_ATTACH_IOCTLS, TAP_IOCTLS, Tap, metadata};
 pub use self::pci::{Hypervisor, Pci, PciBus, PciWindow, SavedPciBus};
 pub use self::pmem::Pmem;
 use self::queue::Queues;

@@ -18,6 +18,8 @@ pub struct Userfault(OwnedFd);
 impl Userfault {
     /// The requests that it makes once it is open, for a seccomp filter.
     pub const IOCTLS: [u64; 3] = [API, REGISTER, WAKE];
+    /// The same, where another process supplies the pages.
+    pub const WATCH_IOCTLS: [u64; 2] = [API, REGISTER];
     /// How to be allowed one.
     pub const REMEDY: &str = "run as root, or grant access to /dev/userfaultfd";
 

@@ -22,7 +22,7 @@ pub use self::link::Link;
 use self::offloads::Accepted;
 use self::room::{copy_frame, deliver, find_room, room_in};
 pub use self::stream::FrameStream;
-pub use self::tap::{TAP_IOCTLS, Tap};
+pub use self::tap::{TAP_ATTACH_IOCTLS, TAP_IOCTLS, Tap};
 use super::buffers::Buffers;
 use super::limiter::{Limiter, SavedLimiter};
 use super::{Backend, DeviceCounters, Queues, Remote, Result, SavedBackend, Wake, feature};

@@ -9,15 +9,10 @@ use libc::{c_int, c_short, ifreq};
 
 use super::HEADER_LEN;
 
-/// The requests that this module makes, for the seccomp filter.
-pub const TAP_IOCTLS: [u64; 6] = [
-    libc::TUNSETIFF,
-    libc::TUNGETIFF,
-    libc::TUNSETOFFLOAD,
-    libc::TUNSETVNETHDRSZ,
-    libc::SIOCGIFHWADDR,
-    libc::FIONBIO,
-];
+/// The requests that make a [`Tap`], for the seccomp filter.
+pub const TAP_ATTACH_IOCTLS: [u64; 3] = [libc::TUNSETIFF, libc::TUNGETIFF, libc::TUNSETVNETHDRSZ];
+/// Those that a device makes of one.
+pub const TAP_IOCTLS: [u64; 2] = [libc::TUNSETOFFLOAD, libc::SIOCGIFHWADDR];
 
 const FLAGS: c_int = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR;
 
