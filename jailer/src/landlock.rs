@@ -12,7 +12,7 @@ use crate::error::{During, Result};
 /// The newest version whose rights were weighed here. An older kernel enforces what it knows.
 const NEWEST: ABI = ABI::V6;
 
-/// Forbids running programs, making devices or links, TCP, and signals or abstract sockets that
+/// Forbids running programs, making devices, folders or links, TCP, and signals or abstract sockets that
 /// reach outside. Files stay usable only beneath the root, and only if `may_use_root`.
 pub(crate) fn restrict(may_use_root: bool) -> Result<()> {
     let restrict = || -> std::result::Result<(), Box<dyn std::error::Error + Send + Sync>> {
@@ -23,7 +23,7 @@ pub(crate) fn restrict(may_use_root: bool) -> Result<()> {
             .create()?;
         if may_use_root {
             let allowed = make_bitflags!(AccessFs::{
-                ReadFile | WriteFile | Truncate | ReadDir | MakeReg | MakeSock | MakeDir | RemoveFile
+                ReadFile | WriteFile | Truncate | ReadDir | MakeReg | MakeSock | RemoveFile
             });
             ruleset = ruleset.add_rule(PathBeneath::new(PathFd::new("/")?, allowed))?;
         }

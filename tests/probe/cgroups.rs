@@ -61,6 +61,18 @@ fn a_setting_that_cannot_be_made_stops_the_launch() -> Result<()> {
 }
 
 #[test]
+fn a_monitor_that_cannot_start_its_threads_says_so() -> Result<()> {
+    require!(Kvm, Root, Cgroups);
+    let (scratch, parent) = (Scratch::new()?, Cgroup::new()?);
+    let jail = jail_in(&scratch, &parent).with(["--cgroup", "pids.max=4"]);
+    let mut vm = jail.start()?;
+    assert!(vm.boot(jail.link(&scratch.probe_kernel()?)?, 8, 32).is_err());
+    assert_eq!(vm.wait(PATIENCE)?.code(), Some(1));
+    assert_mentions(&vm.stderr()?, &["start a thread"]);
+    Ok(())
+}
+
+#[test]
 fn many_jails_start_at_once_and_share_one_binary() -> Result<()> {
     require!(Kvm, Root, Cgroups);
     let (scratch, parent) = (Scratch::new()?, Cgroup::new()?);

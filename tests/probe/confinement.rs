@@ -1,11 +1,16 @@
 //! What a restored clone in a jail can still do.
 
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::ExitStatusExt;
 
 use calve_tests::command::{after_shell, wrapped};
+use calve_tests::desk::Desk;
 use calve_tests::inject;
 use calve_tests::prelude::*;
 use calve_tests::scratch::names_in;
+use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
+
+const NO_DESCRIPTOR: u64 = u64::MAX;
 
 fn snapshot(scratch: &Scratch) -> Result<Snapshot> {
     scratch.save(&mut scratch.boot_probe(2, 32)?)
@@ -60,7 +65,9 @@ fn a_clone_inherits_no_descriptor_or_environment() -> Result<()> {
 
     let monitor = Process::of(vm.pid());
     assert_eq!(monitor.read("environ")?, "");
-    assert!(!monitor.descriptors()?.contains(&secret));
+    for closed in [secret, "/dev/kvm".into(), "/dev/net/tun".into()] {
+        assert!(!monitor.descriptors()?.contains(&closed), "{closed:?}");
+    }
     for number in names_in(monitor.path("fd"))? {
         let is_folder = monitor.path("fd").join(&number).is_dir();
         assert!(!is_folder, "descriptor {number} is a folder, and so a way out");
@@ -87,15 +94,26 @@ fn a_forbidden_system_call_on_any_thread_kills_the_clone() -> Result<()> {
     require!(Kvm, Root);
     let scratch = Scratch::new()?;
     let snapshot = snapshot(&scratch)?;
-    let executable = (libc::PROT_READ | libc::PROT_EXEC) as u64;
+    let (executable, urgent) = ((libc::PROT_READ | libc::PROT_EXEC) as u64, libc::MSG_OOB as u64);
+    let [unix, inet, stream, datagram] =
+        [libc::AF_UNIX, libc::AF_INET, libc::SOCK_STREAM, libc::SOCK_DGRAM].map(|it| it as u64);
     // Each would be harmless if the filter let it through.
     let forbidden = [
-        (libc::SYS_socket, [libc::AF_INET as u64, libc::SOCK_STREAM as u64, 0, 0]),
+        (libc::SYS_socket, [inet, stream, 0, 0]),
+        (libc::SYS_socket, [unix, datagram, 0, 0]),
+        (libc::SYS_sendto, [NO_DESCRIPTOR, 0, 0, urgent]),
+        (libc::SYS_sendmsg, [NO_DESCRIPTOR, 0, urgent, 0]),
         (libc::SYS_execve, [0; 4]),
         (libc::SYS_ioctl, [0, libc::FIONREAD, 0, 0]),
+        (libc::SYS_fcntl, [NO_DESCRIPTOR, libc::F_SETOWN as u64, 0, 0]),
+        (libc::SYS_mmap, [0, 0, executable, 0]),
         (libc::SYS_mprotect, [0, 0, executable, 0]),
+        (libc::SYS_clone, [libc::CLONE_SIGHAND as u64, 0, 0, 0]),
+        (libc::SYS_tgkill, [0; 4]),
+        (libc::SYS_rt_sigaction, [libc::SIGSYS as u64, 0, 0, 0]),
     ];
-    for name in [None, Some("vcpu0"), Some("events")] {
+    let names = [None, Some("vcpu0"), Some("events")];
+    for (name, forbidden) in names.into_iter().zip(forbidden.chunks(4)) {
         let inject = |call, arguments| {
             let mut vm = scratch.jail().restore(&snapshot)?;
             vm.ask("ping")?;
@@ -106,7 +124,7 @@ fn a_forbidden_system_call_on_any_thread_kills_the_clone() -> Result<()> {
         };
         // An allowed call shows that it is the filter that kills, and not the injection.
         assert_eq!(inject(libc::SYS_exit_group, [42, 0, 0, 0])?.0, Some(42));
-        for (call, arguments) in forbidden {
+        for &(call, arguments) in forbidden {
             let (status, message) = inject(call, arguments)?;
             assert_eq!(status, Some(148), "call {call} on {name:?}");
             assert_mentions(&message, &[&format!("system call {call}")]);
@@ -122,5 +140,72 @@ fn a_monitor_outside_a_jail_has_the_filter_too() -> Result<()> {
     let mut vm = scratch.boot_probe(1, 32)?;
     inject::system_call(&Process::of(vm.pid()), libc::SYS_execve, [0; 4])?;
     assert_eq!(vm.wait(PATIENCE)?.code(), Some(148));
+    Ok(())
+}
+
+#[test]
+fn a_sandboxs_monitor_can_name_no_file_or_socket_even_without_a_jail() -> Result<()> {
+    require!(Kvm);
+    let desk = Desk::with_snapshot()?;
+    for (call, arguments) in [
+        (libc::SYS_openat, [0; 4]),
+        (libc::SYS_socket, [libc::AF_UNIX as u64, libc::SOCK_STREAM as u64, 0, 0]),
+        (libc::SYS_ioctl, [NO_DESCRIPTOR, libc::TUNSETIFF, 0, 0]),
+    ] {
+        let name = desk.sh("calve clone snap -d --no-jail")?;
+        let monitor = Process::of(desk.pid(&name, "pid")?);
+        assert!(!monitor.descriptors()?.contains(&"/dev/kvm".into()));
+        inject::system_call(&monitor, call, arguments)?;
+        let reason = json!(format!("seccomp forbids system call {call}"));
+        eventually("it has stopped", || Ok(desk.ps()?.iter().any(|it| it["reason"] == reason)))?;
+    }
+    Ok(())
+}
+
+#[test]
+fn the_filter_allows_for_glibcs_tunables_and_for_a_stop() -> Result<()> {
+    require!(Kvm);
+    let (scratch, mut command) = (Scratch::new()?, calve());
+    let tunables = "glibc.mem.decorate_maps=1:glibc.malloc.hugetlb=1:glibc.pthread.stack_hugetlb=0";
+    command.env("GLIBC_TUNABLES", tunables);
+    let mut vm = scratch.monitor_from(command)?;
+    vm.boot(scratch.probe_kernel()?, 2, 32)?;
+    let monitor = Process::of(vm.pid());
+    monitor.signal(Signal::STOP)?;
+    eventually("it has stopped", || Ok(monitor.status("State")?.starts_with('T')))?;
+    monitor.signal(Signal::CONT)?;
+    assert_eq!(vm.ask("ping")?, 1);
+    Ok(())
+}
+
+#[test]
+fn running_out_of_memory_ends_a_monitor_with_that_cause_and_not_by_its_filter() -> Result<()> {
+    require!(Kvm);
+    let (scratch, mut command) = (Scratch::new()?, calve());
+    command.env("RUST_BACKTRACE", "1").args(["--http-api-max-payload-size", "1000000000"]);
+    let mut vm = scratch.monitor_from(command)?;
+    vm.get("/")?;
+    let size = Process::of(vm.pid()).kib("VmSize")? << 10;
+    for (resource, limit) in [(Resource::Core, 0), (Resource::As, size + (1 << 20))] {
+        let limit = Rlimit { current: Some(limit), maximum: Some(limit) };
+        prlimit(Pid::from_raw(vm.pid() as i32), resource, limit)?;
+    }
+    assert!(vm.put("/mmds", json!("a".repeat(2 << 20))).is_err());
+    assert_eq!(vm.wait(PATIENCE)?.signal(), Some(libc::SIGABRT), "{}", vm.stderr()?);
+    assert_mentions(&vm.stderr()?, &["memory allocation"]);
+    Ok(())
+}
+
+#[test]
+fn a_snapshot_removes_the_folder_that_a_killed_one_left_in_its_place() -> Result<()> {
+    require!(Kvm);
+    let scratch = Scratch::new()?;
+    let mut vm = scratch.boot_probe(1, 32)?;
+    // The tag is the CRC-32 of `state`.
+    let (folder, leftover) = (scratch.folder("out")?, "out/.calve-partial-a393d2fb");
+    scratch.folder(leftover)?;
+    scratch.file(&format!("{leftover}/memory"), "half")?;
+    vm.snapshot(&Snapshot::in_folder(&folder))?;
+    assert_eq!(names_in(folder)?, ["memory", "state"]);
     Ok(())
 }

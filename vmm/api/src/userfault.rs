@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use crate::fault::{Fault, Result};
 
 /// The requests that this module makes once it is confined, for the seccomp filter.
-pub const USERFAULT_IOCTLS: [u64; 3] = memory::Userfault::IOCTLS;
+pub const USERFAULT_IOCTLS: [u64; 2] = memory::Userfault::WATCH_IOCTLS;
 
 /// This process's userfaultfd, made while it still has the right to. It stays open beside the
 /// machine, so that a page server that dies leaves the guest waiting and not reading zeros.

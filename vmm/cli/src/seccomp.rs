@@ -1,11 +1,11 @@
 //! The filter under which every guest runs: calve's own, or one that the user has compiled.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use calve_devices::virtio::{TAP_ATTACH_IOCTLS, TAP_IOCTLS};
+use calve_jailer::seccomp;
 use seccompiler::{BpfProgram, sock_filter};
 
 use crate::terminal;
@@ -16,15 +16,14 @@ const MAX_FILE_LEN: u64 = 100_000;
 
 /// Installs calve's own. Threads that start later inherit it.
 pub(crate) fn install() -> calve_jailer::Result<()> {
-    calve_jailer::seccomp::install(
-        &[
-            calve_arch::KVM_IOCTLS,
-            &calve_api::USERFAULT_IOCTLS,
-            &calve_devices::virtio::TAP_IOCTLS,
-            &terminal::IOCTLS,
-        ]
-        .concat(),
-    )
+    let ioctls = [
+        calve_arch::KVM_IOCTLS,
+        &calve_api::USERFAULT_IOCTLS,
+        &TAP_ATTACH_IOCTLS,
+        &TAP_IOCTLS,
+        &terminal::IOCTLS,
+    ];
+    seccomp::install(seccomp::Monitor::Standalone, &ioctls.concat())
 }
 
 /// The filters in a file of Firecracker's `seccompiler-bin`, as one. With none, all is allowed.
@@ -33,10 +32,7 @@ pub(crate) struct Custom(Option<BpfProgram>);
 impl Custom {
     pub(crate) fn read(path: &Path) -> Result<Self> {
         let read = || {
-            let mut bytes = Vec::new();
-            let len = File::open(path)?.take(MAX_FILE_LEN + 1).read_to_end(&mut bytes)?;
-            ensure!(len as u64 <= MAX_FILE_LEN, "it has more than {MAX_FILE_LEN} bytes");
-            let threads = bitcode::deserialize(&bytes)
+            let threads = bitcode::deserialize(&calve_api::read_at_most(path, MAX_FILE_LEN)?)
                 .map_err(|_| anyhow!("it is not what seccompiler-bin 1.17 writes"))?;
             Self::join(threads)
         };

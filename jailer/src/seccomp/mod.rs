@@ -1,0 +1,172 @@
+//! The system calls that a monitor may make. Any other raises `SIGSYS` and is not carried out.
+//!
+//! The lists also hold what glibc, from 2.33 on, and Rust's library call on their own, even if
+//! only after a failure.
+
+mod program;
+
+use std::io;
+
+use libc::{c_int, c_long};
+
+use self::program::{Condition, Program};
+use crate::error::{During, Result};
+
+/// How a monitor comes by its files and sockets.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Monitor {
+    /// A supervisor passes it descriptors.
+    Supervised,
+    /// It opens them by their paths, and may have the terminal.
+    Standalone,
+}
+
+/// For every monitor, with any arguments.
+const COMMON: &[c_long] = &[
+    // Descriptors that are already open.
+    libc::SYS_read,
+    libc::SYS_write,
+    libc::SYS_readv,
+    libc::SYS_writev,
+    libc::SYS_close,
+    // Disks and snapshots.
+    libc::SYS_preadv,
+    libc::SYS_preadv2,
+    libc::SYS_pwritev,
+    libc::SYS_pread64,
+    libc::SYS_pwrite64,
+    libc::SYS_lseek,
+    libc::SYS_fstat,
+    libc::SYS_statx,
+    libc::SYS_flock,
+    libc::SYS_ftruncate,
+    libc::SYS_fallocate,
+    libc::SYS_copy_file_range,
+    libc::SYS_sync_file_range,
+    libc::SYS_fdatasync,
+    // Clients of vsock, gdb and the API.
+    libc::SYS_accept4,
+    libc::SYS_recvfrom,
+    libc::SYS_shutdown,
+    // Events, and the timers of devices.
+    libc::SYS_ppoll,
+    libc::SYS_epoll_wait,
+    libc::SYS_epoll_pwait,
+    libc::SYS_epoll_ctl,
+    libc::SYS_epoll_create1,
+    libc::SYS_eventfd2,
+    libc::SYS_timerfd_create,
+    libc::SYS_timerfd_settime,
+    // Memory. glibc's advice changes with its version and its tunables.
+    libc::SYS_brk,
+    libc::SYS_munmap,
+    libc::SYS_mremap,
+    libc::SYS_madvise,
+    // Threads. A channel yields only under contention, and glibc has `rseq` from 2.35.
+    libc::SYS_futex,
+    libc::SYS_sched_yield,
+    libc::SYS_rseq,
+    libc::SYS_set_robust_list,
+    libc::SYS_exit,
+    libc::SYS_exit_group,
+    // Signals, `abort` and a panic's message. The kernel restarts a wait after SIGSTOP.
+    libc::SYS_rt_sigprocmask,
+    libc::SYS_rt_sigreturn,
+    libc::SYS_getpid,
+    libc::SYS_gettid,
+    libc::SYS_restart_syscall,
+    // The clock, where the vDSO cannot read it; the generation ID and entropy.
+    libc::SYS_clock_gettime,
+    libc::SYS_getrandom,
+];
+
+/// Descriptors come with the supervisor's requests.
+const SUPERVISED: &[c_long] = &[libc::SYS_recvmsg];
+
+const STANDALONE: &[c_long] = &[
+    // Kernels, disks and snapshots. A panic's backtrace opens files too.
+    libc::SYS_open,
+    libc::SYS_openat,
+    libc::SYS_fsync,
+    libc::SYS_rename,
+    libc::SYS_renameat2,
+    libc::SYS_unlink,
+    // `realpath`, which falls back on `faccessat` where a container hides its successor.
+    libc::SYS_getcwd,
+    libc::SYS_readlink,
+    libc::SYS_faccessat2,
+    libc::SYS_faccessat,
+    // Removing the folder that a killed snapshot left. Some glibcs have no plain `fstat`.
+    libc::SYS_newfstatat,
+    libc::SYS_getdents64,
+    libc::SYS_unlinkat,
+    // Vsock, and a userfaultfd's server.
+    libc::SYS_bind,
+    libc::SYS_listen,
+    libc::SYS_connect,
+    // The console on a terminal.
+    libc::SYS_pipe2,
+    libc::SYS_getpgid,
+];
+
+const NEW_NAMESPACES: c_int = libc::CLONE_NEWNS
+    | libc::CLONE_NEWCGROUP
+    | libc::CLONE_NEWUTS
+    | libc::CLONE_NEWIPC
+    | libc::CLONE_NEWUSER
+    | libc::CLONE_NEWPID
+    | libc::CLONE_NEWNET;
+
+/// glibc sets its handler when the first thread starts.
+const SIGSETXID: c_int = 33;
+
+/// Confines the calling thread, and every thread that it starts, to the allow-list.
+///
+/// `ioctls` are the only requests that `ioctl` may make, beside making a socket non-blocking.
+pub fn install(monitor: Monitor, ioctls: &[u64]) -> Result<()> {
+    let install = || seccompiler::apply_filter(&compile(monitor, ioctls)?.finish());
+    install().map_err(io::Error::other).during(|| "install the seccomp filter")
+}
+
+fn compile(monitor: Monitor, ioctls: &[u64]) -> seccompiler::Result<Program> {
+    let is = |argument, values| Condition { argument, mask: !0, values };
+    let lacks = |argument, mask| Condition { argument, mask, values: &[0] };
+    let mut program = Program::new()?;
+
+    // The kernel reads only the low half of a request.
+    let requests: Vec<_> = ioctls.iter().chain(&[libc::FIONBIO]).map(|&it| it as c_int).collect();
+    program.allow_if(libc::SYS_ioctl, &[is(1, &requests)]);
+    // A debug build asks `F_GETFD` of what it closes, and reading a folder takes the last two.
+    let commands = [libc::F_DUPFD_CLOEXEC, libc::F_GETFD, libc::F_GETFL, libc::F_SETFD];
+    match monitor {
+        Monitor::Supervised => {
+            program.allow(&[COMMON, SUPERVISED].concat());
+            program.allow_if(libc::SYS_fcntl, &[is(1, &commands[..2])]);
+        }
+        Monitor::Standalone => {
+            program.allow(&[COMMON, STANDALONE].concat());
+            program.allow_if(libc::SYS_fcntl, &[is(1, &commands)]);
+            let mask = !(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK);
+            let is_stream = Condition { argument: 1, mask, values: &[libc::SOCK_STREAM] };
+            program.allow_if(libc::SYS_socket, &[is(0, &[libc::AF_UNIX]), is_stream]);
+        }
+    }
+    program.allow_if(libc::SYS_sendto, &[lacks(3, libc::MSG_OOB)]);
+    program.allow_if(libc::SYS_sendmsg, &[lacks(2, libc::MSG_OOB)]);
+    program.allow_if(libc::SYS_mmap, &[lacks(2, libc::PROT_EXEC)]);
+    program.allow_if(libc::SYS_mprotect, &[lacks(2, libc::PROT_EXEC)]);
+
+    let mask = libc::CLONE_THREAD | NEW_NAMESPACES;
+    let is_thread = Condition { argument: 0, mask, values: &[libc::CLONE_THREAD] };
+    program.allow_if(libc::SYS_clone, &[is_thread]);
+    // A filter cannot read `clone3`'s flags. Told that the call does not exist, glibc uses `clone`.
+    program.fail(libc::SYS_clone3, libc::ENOSYS);
+    // With a tunable, glibc names its mappings until it is told that the kernel cannot.
+    program.allow_or_fail(libc::SYS_prctl, &[is(0, &[libc::PR_SET_NAME])], libc::EINVAL);
+
+    let (own_pid, signals) =
+        ([std::process::id() as c_int], [libc::SIGRTMIN(), SIGSETXID, libc::SIGABRT]);
+    program.allow_if(libc::SYS_tgkill, &[is(0, &own_pid)]);
+    program.allow_if(libc::SYS_rt_sigaction, &[is(0, &signals)]);
+    Ok(program)
+}
