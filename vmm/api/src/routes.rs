@@ -138,7 +138,7 @@ fn route(monitor: &mut Monitor, request: &Request<'_>, segments: &[&str]) -> Res
         },
         ("PATCH", ["vm"]) => match parse::<VmUpdate>(body)?.state {
             VmState::Paused => timed(monitor, "pause_vm", |it| Ok(it.started()?.pause()?)),
-            VmState::Resumed => timed(monitor, "resume_vm", |it| Ok(it.started()?.resume()?)),
+            VmState::Resumed => timed(monitor, "resume_vm", |it| live::resume(it.started()?)),
         },
         ("PUT", ["snapshot", "create"]) => {
             let request: SnapshotCreate = parse(body)?;

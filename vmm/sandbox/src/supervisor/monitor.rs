@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use calve_devices::virtio::{FrameStream, Link, TAP_IOCTLS};
-use calve_jailer::{Cgroup, Jail, Root};
+use calve_jailer::{Cgroup, Jail, Root, seccomp};
 use calve_machine::internal::{SnapshotFiles, Stage};
 use calve_machine::{
     Attachments, BootConfig, DeviceConfig, DriveConfig, Host, Machine, NetConfig, Snapshot,
@@ -121,8 +121,9 @@ fn run(
         return Err(failed("the supervisor has gone"));
     }
     let stream_ioctls = if stream.is_some() { &Userfault::IOCTLS[..] } else { &[] };
-    calve_jailer::seccomp::install(&[calve_arch::KVM_IOCTLS, &TAP_IOCTLS, stream_ioctls].concat())
-        .map_err(failed)?;
+    let tap_ioctls = if let Link::Tap(_) = link { &TAP_IOCTLS[..] } else { &[] };
+    let ioctls = [calve_arch::KVM_IOCTLS, tap_ioctls, stream_ioctls].concat();
+    seccomp::install(seccomp::Monitor::Supervised, &ioctls).map_err(failed)?;
 
     log::trace!("seccomp filter installed");
     let mut attachments = Attachments::new().console_output(kit.console).vsock(kit.listener, None);
@@ -135,6 +136,8 @@ fn run(
     }
     let mut machine =
         build(orders, &host, kit.files, kit.overlay, stream, attachments).map_err(failed)?;
+    // Whoever takes this process over can then make no other VM.
+    drop(host);
     machine.resume().map_err(failed)?;
     let reason = serve(&mut machine, &kit.channel, orders.manifest.has_disk);
     // Exiting closes it sooner than dropping would.
