@@ -163,6 +163,28 @@ fn a_sandboxs_monitor_can_name_no_file_or_socket_even_without_a_jail() -> Result
 }
 
 #[test]
+fn a_sandboxs_filter_allows_for_a_root_disk_and_a_tap() -> Result<()> {
+    require!(Kvm, Root);
+    // Only Linux is given a disk, so the probe claims a release and a configuration.
+    let (desk, mut image, release) = (Desk::new()?, calve_probe::bzimage(), "6.12.0-pvm");
+    image[0x20e..0x210].copy_from_slice(&0x100_u16.to_le_bytes());
+    image[0x300..][..release.len()].copy_from_slice(release.as_bytes());
+    desk.scratch.file("linux", image)?;
+    let options = include_str!("../../resources/kernel/x86_64.config");
+    desk.scratch.file(&format!("config-{release}"), options)?;
+    let answers = desk.sh("mkdir root
+        calve run -d --name $TAG --kernel linux --rootfs root --mem 32M --net tap >&2
+        for command in 'block-write 0 1048576 65536 8 7' 'block-discard 0 65536' \
+            'block-zero 65536 65536 0' block-flush 'net-send 3 100 1'; do
+            calve exec $TAG -- $command
+        done
+        calve snapshot $TAG -o snap >&2
+        calve clone snap -- block-verify 131072 524288 65536 8 7")?;
+    assert_eq!(answers.lines().filter(|&line| line != "started").collect::<Vec<_>>(), ["= 0"; 6]);
+    Ok(())
+}
+
+#[test]
 fn the_filter_allows_for_glibcs_tunables_and_for_a_stop() -> Result<()> {
     require!(Kvm);
     let (scratch, mut command) = (Scratch::new()?, calve());
