@@ -1,9 +1,6 @@
 //! Readers: decompression chosen by content, a tap on the bytes that pass, and bounded reads.
 
-use std::io::{self, BufRead, BufReader, Cursor, Read};
-
-use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
-use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
+use std::io::{self, BufReader, Cursor, Read};
 
 use crate::error::{invalid, too_large};
 
@@ -40,61 +37,8 @@ pub(crate) fn decompress<'a>(source: &'a mut dyn Read) -> io::Result<Box<dyn Rea
         Some(Compression::Xz) => {
             Box::new(lzma_rust2::XzReader::new_mem_limit(source, true, MAX_XZ_MEMORY_KIB))
         }
-        Some(Compression::Zstd) => {
-            Box::new(ZstdFrames { source, decoder: FrameDecoder::new(), in_frame: false })
-        }
+        Some(Compression::Zstd) => Box::new(zstd::Decoder::with_buffer(source)?),
     })
-}
-
-/// The decoder knows one frame, but layers may have many, with skippable frames between them.
-struct ZstdFrames<R> {
-    source: R,
-    decoder: FrameDecoder,
-    in_frame: bool,
-}
-
-impl<R: BufRead> ZstdFrames<R> {
-    fn start_frame(&mut self) -> io::Result<()> {
-        match self.decoder.reset(&mut self.source) {
-            Ok(()) => self.in_frame = true,
-            Err(FrameDecoderError::ReadFrameHeaderError(ReadFrameHeaderError::SkipFrame {
-                length,
-                ..
-            })) => skip(&mut self.source, length.into())?,
-            Err(error) => return Err(invalid(error)),
-        }
-        Ok(())
-    }
-
-    fn end_frame(&mut self) -> io::Result<()> {
-        self.in_frame = false;
-        match self.decoder.get_checksum_from_data() {
-            Some(sum) if Some(sum) != self.decoder.get_calculated_checksum() => {
-                Err(invalid("a zstd frame does not match its checksum"))
-            }
-            _ => Ok(()),
-        }
-    }
-}
-
-impl<R: BufRead> Read for ZstdFrames<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        loop {
-            if !self.in_frame {
-                if self.source.fill_buf()?.is_empty() {
-                    return Ok(0);
-                }
-                self.start_frame()?;
-            } else if self.decoder.can_collect() > 0 {
-                return self.decoder.read(buffer);
-            } else if self.decoder.is_finished() {
-                self.end_frame()?;
-            } else {
-                let one_block = BlockDecodingStrategy::UptoBlocks(1);
-                self.decoder.decode_blocks(&mut self.source, one_block).map_err(invalid)?;
-            }
-        }
-    }
 }
 
 /// Shows `watch` all that is read from `source`.
