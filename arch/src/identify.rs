@@ -3,7 +3,6 @@
 use std::io::{self, BufReader, Read};
 
 use lzma_rust2::XzReader;
-use ruzstd::decoding::StreamingDecoder;
 
 /// How many bytes [`identify`] looks at.
 pub(crate) const HEAD_LEN: usize = 4096;
@@ -41,16 +40,7 @@ impl Compression {
         match self {
             Self::Gzip => read(&mut flate2::bufread::GzDecoder::new(source))?,
             Self::Xz => read(&mut XzReader::new_mem_limit(source, false, MAX_XZ_MEMORY_KIB))?,
-            Self::Zstd => {
-                let mut stream = StreamingDecoder::new(source).map_err(io::Error::other)?;
-                let len = read(&mut stream)?;
-                let stated =
-                    stream.decoder.get_checksum_from_data().filter(|_| (len as u64) < limit);
-                if stated.is_some() && stated != stream.decoder.get_calculated_checksum() {
-                    return Err(io::Error::other("it does not match its checksum"));
-                }
-                len
-            }
+            Self::Zstd => read(&mut zstd::Decoder::with_buffer(source)?.single_frame())?,
         };
         Ok(bytes)
     }
