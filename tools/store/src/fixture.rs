@@ -1,11 +1,12 @@
-//! For tests: a folder store with a snapshot of one page.
+//! For tests: a folder store with a snapshot of one page, and a store that hangs.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::hash::Hash;
 use crate::manifest::{Listing, Manifest, to_json};
-use crate::{Cache, Store};
+use crate::objects::Objects;
+use crate::{Cache, Result, Store};
 
 pub(crate) struct Fixture(tempfile::TempDir);
 
@@ -37,5 +38,27 @@ impl Fixture {
 
     pub(crate) fn cache(&self, limit: u64) -> Cache {
         Cache::new(self.path("cache"), limit)
+    }
+}
+
+pub(crate) struct Hangs;
+
+fn hang() -> ! {
+    loop {
+        std::thread::park();
+    }
+}
+
+impl Objects for Hangs {
+    fn get(&self, _: &str, _: usize) -> Result<Option<Vec<u8>>> {
+        hang()
+    }
+
+    fn has(&self, _: &str) -> Result<bool> {
+        hang()
+    }
+
+    fn put(&self, _: &str, _: &[u8]) -> Result<()> {
+        hang()
     }
 }

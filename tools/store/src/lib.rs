@@ -9,6 +9,8 @@ mod download;
 mod error;
 #[cfg(test)]
 mod fixture;
+#[cfg(test)]
+mod fuzz;
 mod hash;
 mod location;
 mod manifest;

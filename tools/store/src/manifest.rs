@@ -16,7 +16,10 @@ const VERSION: u32 = 1;
 /// below this size a request costs more than its bytes do.
 pub(crate) const CHUNK_BYTES: u64 = 256 << 10;
 pub(crate) const MAX_LEN: usize = 128 << 20;
-const MAX_FILES: usize = 64;
+/// The most text that a chunk's number takes in a list, and that its hash adds.
+const NUMBER_LEN: usize = 10;
+const HASH_LEN: usize = 69;
+const MAX_FILES: usize = 128;
 /// Above the largest disk with its tables.
 const MAX_FILE_BYTES: u64 = 1 << 45;
 
@@ -80,6 +83,12 @@ impl Manifest {
         }
     }
 
+    /// What would be wrong with it if it listed this many more chunks.
+    pub(crate) fn flaw_once_given(&self, chunks: usize) -> Option<&'static str> {
+        let len = to_json(self).len() + chunks * (NUMBER_LEN + HASH_LEN);
+        self.flaw().or((len > MAX_LEN).then_some("it has more than about 400 GiB of data"))
+    }
+
     fn flaw(&self) -> Option<&'static str> {
         let names: BTreeSet<_> = self.files.iter().map(|file| &*file.name).collect();
         let is_orderly = |file: &Listing| {
@@ -91,7 +100,7 @@ impl Manifest {
             () if !(16..=22).any(|bits| self.chunk_bytes == 1 << bits) => {
                 "a chunk's size is no power of two from 64 KiB to 4 MiB"
             }
-            () if self.files.len() > MAX_FILES => "it has more than 64 files",
+            () if self.files.len() > MAX_FILES => "it has more than 128 files",
             () if names.len() < self.files.len() || !names.iter().all(|name| is_stored(name)) => {
                 "it lists a file twice, or one that is no part of a snapshot"
             }
@@ -217,13 +226,25 @@ mod tests {
     }
 
     #[test]
+    fn its_length_is_foreseen() {
+        let mut manifest = Manifest::parse(&to_json(&version_1())).unwrap();
+        let chunks_in = |gib: u64| ((gib << 30) / CHUNK_BYTES) as usize;
+        assert_eq!(manifest.flaw_once_given(chunks_in(400)), None);
+        assert!(manifest.flaw_once_given(chunks_in(420)).unwrap().contains("400 GiB"));
+
+        let before = to_json(&manifest).len();
+        manifest.files[0].chunks.push((MAX_FILE_BYTES / CHUNK_BYTES, Hash::of(b"")));
+        assert_eq!(to_json(&manifest).len() - before, NUMBER_LEN + HASH_LEN);
+    }
+
+    #[test]
     fn a_flawed_list_is_not_kept_whole() {
         let mut manifest = version_1();
         manifest["files"] = json!(vec![json!({"name": "", "bytes": 0, "chunks": []}); 1000]);
         manifest["working_set"] = json!(vec![0; 1000]);
         let kept: Manifest = parse(&to_json(&manifest)).unwrap();
-        assert_eq!((kept.files.len(), kept.working_set.len()), (65, 2));
-        assert_eq!(kept.flaw(), Some("it has more than 64 files"));
+        assert_eq!((kept.files.len(), kept.working_set.len()), (129, 2));
+        assert_eq!(kept.flaw(), Some("it has more than 128 files"));
     }
 
     #[test]

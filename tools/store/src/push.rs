@@ -58,16 +58,21 @@ pub fn push(
 ) -> Result<Pushed> {
     let chain = Chain::open(snapshot)?;
     chain.image.check(chain.about().pages)?;
-    // This refuses to replace anything but a snapshot.
-    store.look_up()?;
-    // Hashes must not vouch for old damage.
-    chain.links.iter().try_for_each(|link| link.folder.verify())?;
-
     let (sources, mut places) = (sources(&chain)?, Vec::new());
     for (index, source) in sources.iter().enumerate() {
         let numbers = source.chunks_with_data().map_err(cannot("read", snapshot))?;
         places.extend(numbers.into_iter().map(|number| (index, number)));
     }
+    let list = |it: &Source| Listing { name: it.name.clone(), bytes: it.bytes, chunks: Vec::new() };
+    let mut manifest = Manifest::new(sources.iter().map(list).collect(), working_set(&chain)?);
+    if let Some(flaw) = manifest.flaw_once_given(places.len()) {
+        return Err(Error::new(format!("{snapshot:?} cannot be stored: {flaw}")));
+    }
+    // This refuses to replace anything but a snapshot.
+    store.look_up()?;
+    // Hashes must not vouch for old damage.
+    chain.links.iter().try_for_each(|link| link.folder.verify())?;
+
     let tally = Mutex::new(Tally::default());
     let lock = || tally.lock().expect("no holder of it panics");
     parallel::for_each(&places, |&(index, number)| {
@@ -88,14 +93,10 @@ pub fn push(
     })?;
 
     let Tally { mut pushed, hashes, .. } = std::mem::take(&mut *lock());
-    let list = |Source { name, bytes, .. }| Listing { name, bytes, chunks: Vec::new() };
-    let mut files: Vec<_> = sources.into_iter().map(list).collect();
-    hashes.into_iter().for_each(|((index, number), hash)| files[index].chunks.push((number, hash)));
-    let json = manifest::to_json(&Manifest::new(files, working_set(&chain)?));
-    if json.len() > manifest::MAX_LEN {
-        return Err(Error::new(format!("{snapshot:?} has too many chunks for one manifest")));
+    for ((index, number), hash) in hashes {
+        manifest.files[index].chunks.push((number, hash));
     }
-    Manifest::parse(&json).map_err(|error| store.blame(error))?;
+    let json = manifest::to_json(&manifest);
     let hash = Hash::of(&json);
     pushed.sent_bytes += store.add_chunk(&hash, &json, repair)?;
     store.name(hash).map(|()| pushed)

@@ -12,8 +12,6 @@ use crate::{Error, Location, Result};
 
 /// How long to go on with what will probably never work, such as a mistyped address.
 const BRIEF_PATIENCE: Duration = Duration::from_secs(3);
-/// What an attempt gets that began as the patience ran out.
-const LAST_ATTEMPT: Duration = Duration::from_secs(15);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 const ZSTD_LEVEL: i32 = 3;
@@ -23,20 +21,13 @@ pub struct Store {
     location: Location,
     pub(crate) objects: Box<dyn Objects>,
     patience: Duration,
-    /// After this, a request has failed or it hangs.
-    pub(crate) longest_wait: Duration,
 }
 
 impl Store {
     /// Sends nothing yet. A request that keeps failing is given up after `patience`.
     pub fn open(location: Location, patience: Duration) -> Result<Self> {
         let objects = objects::open(&location.root, patience)?;
-        Ok(Self {
-            objects,
-            location,
-            patience,
-            longest_wait: patience.saturating_add(LAST_ATTEMPT),
-        })
+        Ok(Self { objects, location, patience })
     }
 
     /// The hash of the manifest that the name stands for now, if it is in use. A transfer begins

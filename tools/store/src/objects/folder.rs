@@ -56,7 +56,8 @@ impl Objects for Folder {
 /// Opens a folder within `parent`, which is made if need be.
 fn enter(parent: File, name: &str) -> io::Result<File> {
     match mkdirat(&parent, name, Mode::from(0o777)) {
-        Ok(()) | Err(Errno::EXIST) => {}
+        Ok(()) => parent.sync_all()?,
+        Err(Errno::EXIST) => {}
         Err(error) => return Err(error.into()),
     }
     let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;

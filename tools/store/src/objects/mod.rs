@@ -1,13 +1,20 @@
 //! Bytes under keys, in a bucket or a folder. Each call is one attempt.
 
-mod bucket;
+pub(crate) mod bucket;
 mod folder;
+mod watched;
 
 use std::io::{self, Read};
 use std::time::Duration;
 
+pub(crate) use self::watched::Watched;
 use crate::Result;
 use crate::location::Root;
+
+/// What an attempt gets on top of the user's patience.
+const GRACE: Duration = Duration::from_secs(15);
+/// Keeps deadlines within what a clock can tell.
+const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 
 pub(crate) trait Objects: Send + Sync {
     /// The object, if there is one. Of one that is longer than `limit`, only so much is read.
@@ -20,10 +27,14 @@ pub(crate) trait Objects: Send + Sync {
 }
 
 pub(crate) fn open(root: &Root, patience: Duration) -> Result<Box<dyn Objects>> {
-    Ok(match root {
-        Root::Bucket(name) => Box::new(bucket::Bucket::from_env(name, patience)?),
-        Root::Folder(path) => Box::new(folder::Folder(path.clone())),
-    })
+    let limit = patience.min(YEAR) + GRACE;
+    Ok(Box::new(match root {
+        Root::Bucket(name) => {
+            let variable = |name: &str| std::env::var(name).ok();
+            Watched::new(bucket::Bucket::new(name, variable, patience.min(GRACE), limit)?, limit)
+        }
+        Root::Folder(path) => Watched::new(folder::Folder(path.clone()), limit),
+    }))
 }
 
 fn read_up_to(source: impl Read, limit: usize) -> io::Result<Vec<u8>> {

@@ -136,7 +136,6 @@ impl Server {
             self.work.notify_all();
         }
         let mut next_heartbeat = Instant::now() + HEARTBEAT;
-        let (mut headway, mut last_moved) = (None, Instant::now());
         let outcome = loop {
             match (state.queue.outcome(&mut wanted), request, &state.finished) {
                 // Any page may have been lost, even one that this client has mapped.
@@ -146,12 +145,6 @@ impl Server {
             }
             let left = next_heartbeat.saturating_duration_since(Instant::now());
             if left.is_zero() {
-                let now = Some(state.queue.headway(&wanted));
-                if now != headway {
-                    (headway, last_moved) = (now, Instant::now());
-                } else if !wanted.is_empty() && last_moved.elapsed() > self.store.longest_wait {
-                    break Err(self.store.blame(Error::new("the store does not answer")).message);
-                }
                 let (done, total) = state.queue.progress();
                 drop(state);
                 client.send(&Reply::Waiting { done, total })?;

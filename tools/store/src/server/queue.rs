@@ -121,14 +121,6 @@ impl Queue {
         }
     }
 
-    /// Changes whenever `wanted` comes nearer: a piece of it arrives, or any piece does while all
-    /// of it waits for its turn.
-    pub(super) fn headway(&self, wanted: &BTreeSet<usize>) -> (usize, Option<u64>) {
-        let missing = || wanted.iter().filter(|&&piece| !self.is_there[piece]);
-        let is_queued = missing().all(|piece| self.untaken.contains(piece));
-        (missing().count(), is_queued.then_some(self.done_bytes))
-    }
-
     /// The next piece to fetch. One that nobody has asked for is taken only `in_background`.
     pub(super) fn take(&mut self, in_background: bool) -> Option<usize> {
         while let Some(piece) = self.asked.pop_front() {

@@ -3,8 +3,8 @@ use std::fs::{self, File};
 use calve_snapshot::page_server::socket_in;
 
 use super::*;
-use crate::fixture::Fixture;
-use crate::objects::Objects;
+use crate::fixture::{Fixture, Hangs};
+use crate::objects::{Objects, Watched};
 
 /// Starts a server that fetches from `store`, and connects to it.
 fn connect(fixture: &Fixture, store: Store) -> Connection {
@@ -53,8 +53,7 @@ fn every_request_fails_once_finishing_has() {
 fn a_store_that_hangs_is_given_up() {
     let fixture = Fixture::new();
     let mut store = fixture.store();
-    store.objects = Box::new(Reads(|| thread::sleep(Duration::from_secs(3600))));
-    store.longest_wait = Duration::ZERO;
+    store.objects = Box::new(Watched::new(Hangs, Duration::ZERO));
     let answer = connect(&fixture, store).ask(&Request::Pages(vec![0]), |_, _| {}).unwrap();
     assert!(answer.unwrap_err().contains("the store does not answer"));
 }

@@ -1,10 +1,16 @@
 //! An S3 bucket as a store. All that it is told comes from the environment.
 
+#[cfg(test)]
+mod tests;
+
+use std::io::Read;
 use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use md5::{Digest, Md5};
 use rusty_s3::{Credentials, S3Action, UrlStyle};
 use ureq::http::Response;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
@@ -15,55 +21,82 @@ use crate::error::Retry;
 use crate::parallel::TRANSFERS;
 use crate::{Error, Result};
 
-/// For each step of a request. A transfer may take any time so long as it moves.
-const STEP_PATIENCE: Duration = Duration::from_secs(15);
 /// As much as S3 lets two clocks differ.
 const SIGNATURE_LIFE: Duration = Duration::from_secs(15 * 60);
 
-pub(super) struct Bucket {
+pub(crate) struct Bucket {
     bucket: rusty_s3::Bucket,
     credentials: Option<Credentials>,
     agent: Agent,
 }
 
 impl Bucket {
-    pub(super) fn from_env(name: &str, patience: Duration) -> Result<Self> {
+    /// A request may be silent for one `step`, and take `limit` in all.
+    pub(crate) fn new(
+        name: &str,
+        variable: impl Fn(&str) -> Option<String>,
+        step: Duration,
+        limit: Duration,
+    ) -> Result<Self> {
+        let variable = |name: &str| variable(name).filter(|value| !value.trim().is_empty());
         let bucket = locate(name, variable)?;
-        let (url, step) = (bucket.base_url(), Some(patience.min(STEP_PATIENCE)));
+        let (url, step) = (bucket.base_url(), Some(step));
         let mut config = Agent::config_builder()
             .user_agent(concat!("calve/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
             .max_redirects(0)
             .max_idle_connections(TRANSFERS)
             .max_idle_connections_per_host(TRANSFERS)
+            .timeout_global(Some(limit))
             .timeout_resolve(step)
             .timeout_connect(step)
             .timeout_per_write(step)
             .timeout_per_read(step);
         if url.scheme() == "https" {
-            config = config.tls_config(tls());
+            config = config.tls_config(tls(variable("AWS_CA_BUNDLE"))?);
         }
         let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
         if host == "localhost" || host.parse().as_ref().is_ok_and(IpAddr::is_loopback) {
             config = config.proxy(None);
         }
-        Ok(Self { bucket, credentials: Credentials::from_env(), agent: config.build().new_agent() })
+        let keys = variable("AWS_ACCESS_KEY_ID").zip(variable("AWS_SECRET_ACCESS_KEY"));
+        let credentials = keys.map(|(key, secret)| match variable("AWS_SESSION_TOKEN") {
+            Some(token) => Credentials::new_with_token(key, secret, token),
+            None => Credentials::new(key, secret),
+        });
+        Ok(Self { bucket, credentials, agent: config.build().new_agent() })
+    }
+
+    /// Where a request for `key` goes, with its signature.
+    pub(crate) fn url_to_get(&self, key: &str) -> String {
+        self.bucket.get_object(self.credentials.as_ref(), key).sign(SIGNATURE_LIFE).into()
     }
 
     /// The reply if it tells of success, and nothing if there is no such object.
-    fn judge(&self, key: &str, reply: Reply) -> Result<Option<Body>> {
+    pub(crate) fn judge(&self, key: &str, reply: Reply) -> Result<Option<Body>> {
         let (head, body) = reply.map_err(|cause| self.unreachable(cause))?.into_parts();
         if head.status.is_success() {
             return Ok(Some(body));
         }
-        let (status, code) = (head.status.as_u16(), error_code(body));
+        let (status, code) = (head.status.as_u16(), error_code(body.into_reader()));
+        let region = head.headers.get("x-amz-bucket-region").and_then(|it| it.to_str().ok());
+        let other_region = region.filter(|&it| is_region(it) && it != self.bucket.region());
+        let move_to = format!("; set AWS_REGION to {}", other_region.unwrap_or("the bucket's"));
         let (retry, remedy) = match (status, &*code) {
             (404, "NoSuchBucket") => (Retry::Briefly, "; create the bucket"),
             (404, _) => return Ok(None),
-            (408 | 409 | 429 | 500 | 502.., _) | (_, "RequestTimeout") => (Retry::Patiently, ""),
-            (301 | 307, _) | (_, "AuthorizationQueryParametersError") => {
-                (Retry::Never, "; set AWS_REGION to the bucket's")
+            (301, _)
+            | (_, "AuthorizationQueryParametersError" | "IllegalLocationConstraintException") => {
+                (Retry::Never, &*move_to)
             }
+            (302 | 307 | 400, _) if other_region.is_some() => (Retry::Never, &*move_to),
+            // A signature is for one host, so a temporary redirect is waited out and not followed.
+            (302 | 307 | 408 | 409 | 429 | 500 | 502.., _)
+            | (_, "RequestTimeout" | "IncompleteBody" | "BadDigest") => (Retry::Patiently, ""),
+            (_, "ExpiredToken" | "InvalidToken" | "TokenRefreshRequired") => {
+                (Retry::Never, "; get new credentials")
+            }
+            (_, "InvalidObjectState") => (Retry::Never, "; restore the archived object"),
             (401 | 403, _) if self.credentials.is_none() => {
                 (Retry::Never, "; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
             }
@@ -72,7 +105,8 @@ impl Bucket {
                 "; check the credentials' rights: without s3:ListBucket, a missing object \
                  gets this answer too",
             ),
-            (401 | 403, _) => {
+            // The answer to HEAD has no code.
+            (401 | 403, _) | (400, "") => {
                 (Retry::Never, "; check the credentials, their rights and this host's clock")
             }
             _ => (Retry::Never, ""),
@@ -107,8 +141,7 @@ type Reply = std::result::Result<Response<Body>, ureq::Error>;
 
 impl Objects for Bucket {
     fn get(&self, key: &str, limit: usize) -> Result<Option<Vec<u8>>> {
-        let url = self.bucket.get_object(self.credentials.as_ref(), key).sign(SIGNATURE_LIFE);
-        let body = self.judge(key, self.agent.get(url.as_str()).call())?;
+        let body = self.judge(key, self.agent.get(self.url_to_get(key)).call())?;
         let bytes = body.map(|body| read_up_to(body.into_reader(), limit)).transpose();
         bytes.map_err(|cause| self.unreachable(cause.into()))
     }
@@ -120,69 +153,56 @@ impl Objects for Bucket {
 
     fn put(&self, key: &str, bytes: &[u8]) -> Result<()> {
         let url = self.bucket.put_object(self.credentials.as_ref(), key).sign(SIGNATURE_LIFE);
-        let stored = self.judge(key, self.agent.put(url.as_str()).send(bytes))?;
+        // The signature does not cover the body. Of the checksums, only this one works everywhere.
+        let md5 = BASE64_STANDARD.encode(Md5::digest(bytes));
+        let request = self.agent.put(url.as_str()).header("Content-MD5", md5);
+        let stored = self.judge(key, request.send(bytes))?;
         stored.map(drop).ok_or_else(|| Error::new(format!("{} answered 404", self.server())))
     }
 }
 
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
+fn is_region(text: &str) -> bool {
+    (1..=63).contains(&text.len())
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
 }
 
 fn locate(name: &str, variable: impl Fn(&str) -> Option<String>) -> Result<rusty_s3::Bucket> {
     let first_of = |names: [&str; 2]| names.into_iter().find_map(&variable);
     let region = first_of(["AWS_REGION", "AWS_DEFAULT_REGION"]).unwrap_or("us-east-1".into());
-    if !region.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte)) {
+    if !is_region(&region) {
         return Err(Error::new(format!("AWS_REGION is {region:?}, which is no region")));
     }
     let chosen = first_of(["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"]);
     // Amazon's certificates cover one label before the endpoint's name.
     let is_label = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
     let style = if chosen.is_none() && is_label { UrlStyle::VirtualHost } else { UrlStyle::Path };
-    let endpoint = chosen.unwrap_or_else(|| format!("https://s3.{region}.amazonaws.com"));
+    let domain = if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
+    let endpoint = chosen.unwrap_or_else(|| format!("https://s3.{region}.{domain}"));
     let bucket = |url| rusty_s3::Bucket::new(url, style, name.to_owned(), region).ok();
     let malformed = || Error::new("AWS_ENDPOINT_URL must be a URL that begins http:// or https://");
     endpoint.parse().ok().and_then(bucket).ok_or_else(malformed)
 }
 
 #[allow(deprecated, reason = "aws-lc, the other provider, runs code at every start-up")]
-fn tls() -> TlsConfig {
-    let found = match variable("AWS_CA_BUNDLE") {
-        Some(file) => rustls_native_certs::load_certs_from_paths(Some(Path::new(&file)), None),
+fn tls(bundle: Option<String>) -> Result<TlsConfig> {
+    let found = match &bundle {
+        Some(file) => rustls_native_certs::load_certs_from_paths(Some(Path::new(file)), None),
         None => rustls_native_certs::load_native_certs(),
     };
+    if let Some(file) = bundle.filter(|_| found.certs.is_empty()) {
+        return Err(Error::new(format!("AWS_CA_BUNDLE is {file:?}, which holds no certificate")));
+    }
     let roots = found.certs.iter().map(|root| Certificate::from_der(root).to_owned());
-    TlsConfig::builder()
+    Ok(TlsConfig::builder()
         .root_certs(RootCerts::from(roots))
         .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()))
-        .build()
+        .build())
 }
 
 /// The word by which S3 names an error. The rest of its reply may repeat the signature.
-fn error_code(body: Body) -> String {
-    let xml = read_up_to(body.into_reader(), 4096).unwrap_or_default();
+fn error_code(body: impl Read) -> String {
+    let xml = read_up_to(body, 4096).unwrap_or_default();
     let xml = String::from_utf8_lossy(&xml);
     let rest = xml.split_once("<Code>").unwrap_or_default().1;
     rest.chars().take_while(char::is_ascii_alphanumeric).take(64).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_standard_variables_choose_the_address() {
-        let address = |name, set: &[(&str, &str)]| {
-            let variable = |name: &str| Some(set.iter().find(|it| it.0 == name)?.1.to_owned());
-            locate(name, variable).ok().map(|bucket| bucket.base_url().to_string())
-        };
-        let (region, general) = (("AWS_REGION", "r-1"), ("AWS_ENDPOINT_URL", "http://general:1"));
-        assert_eq!(address("b", &[region]).unwrap(), "https://b.s3.r-1.amazonaws.com/");
-        assert_eq!(address("b.c", &[region]).unwrap(), "https://s3.r-1.amazonaws.com/b.c/");
-        assert_eq!(address("b", &[general]).unwrap(), "http://general:1/b/");
-        let own = ("AWS_ENDPOINT_URL_S3", "https://own");
-        assert_eq!(address("b", &[general, own]).unwrap(), "https://own/b/");
-        assert_eq!(address("b", &[("AWS_ENDPOINT_URL", "localhost:1")]), None);
-        assert_eq!(address("b", &[("AWS_REGION", "elsewhere/")]), None);
-    }
 }

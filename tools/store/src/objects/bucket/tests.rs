@@ -1,0 +1,77 @@
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::thread;
+
+use super::*;
+
+const MINUTE: Duration = Duration::from_secs(60);
+
+fn bucket(name: &str, set: &[(&str, &str)], limit: Duration) -> Result<Bucket> {
+    let variable = |name: &str| Some(set.iter().find(|it| it.0 == name)?.1.to_owned());
+    Bucket::new(name, variable, MINUTE, limit)
+}
+
+#[test]
+fn the_standard_variables_choose_the_address() {
+    let address =
+        |name, set: &[_]| bucket(name, set, MINUTE).map(|it| it.url_to_get("")).unwrap_or_default();
+    let (region, general) = (("AWS_REGION", "r-1"), ("AWS_ENDPOINT_URL", "http://general:1"));
+    assert_eq!(address("b", &[region]), "https://b.s3.r-1.amazonaws.com/");
+    assert_eq!(address("b.c", &[region]), "https://s3.r-1.amazonaws.com/b.c/");
+    assert_eq!(address("b", &[("AWS_REGION", "cn-1")]), "https://b.s3.cn-1.amazonaws.com.cn/");
+    assert_eq!(address("b", &[general]), "http://general:1/b/");
+    assert_eq!(address("b", &[general, ("AWS_ENDPOINT_URL_S3", "https://own")]), "https://own/b/");
+    for wrong in [
+        ("AWS_ENDPOINT_URL", "localhost:1"),
+        ("AWS_REGION", "elsewhere/"),
+        ("AWS_CA_BUNDLE", "/dev/null"),
+    ] {
+        assert!(bucket("b", &[wrong], MINUTE).err().unwrap().message.starts_with(wrong.0));
+    }
+}
+
+#[test]
+fn each_error_of_s3_is_tried_again_or_has_its_remedy() {
+    let keys = [("AWS_ACCESS_KEY_ID", "a"), ("AWS_SECRET_ACCESS_KEY", "b")];
+    let bucket = bucket("b", &keys, MINUTE).unwrap();
+    let (here, there) = ("us-east-1", "eu-west-1");
+    for (status, code, region, retry, words) in [
+        (301, "PermanentRedirect", there, Retry::Never, "AWS_REGION to eu-west-1"),
+        (307, "TemporaryRedirect", there, Retry::Never, "AWS_REGION to eu-west-1"),
+        (307, "TemporaryRedirect", here, Retry::Patiently, "307"),
+        (400, "IllegalLocationConstraintException", "", Retry::Never, "AWS_REGION to the"),
+        (400, "ExpiredToken", here, Retry::Never, "new credentials"),
+        (400, "", here, Retry::Never, "check the credentials"),
+        (400, "BadDigest", here, Retry::Patiently, "BadDigest"),
+        (400, "IncompleteBody", here, Retry::Patiently, "IncompleteBody"),
+        (403, "InvalidObjectState", here, Retry::Never, "archived"),
+        (403, "AccessDenied", here, Retry::Never, "s3:ListBucket"),
+        (404, "NoSuchBucket", here, Retry::Briefly, "create the bucket"),
+        (501, "NotImplemented", here, Retry::Never, "NotImplemented"),
+        (503, "SlowDown", there, Retry::Patiently, "SlowDown"),
+    ] {
+        let reply = Response::builder().status(status).header("x-amz-bucket-region", region);
+        let reply = reply.body(Body::builder().data(format!("<Error><Code>{code}</Code></Error>")));
+        let error = bucket.judge("x", Ok(reply.unwrap())).unwrap_err();
+        assert!(error.retry == retry && error.message.contains(words), "{code}: {error:?}");
+    }
+}
+
+#[test]
+fn a_reply_that_trickles_is_hung_up_on() {
+    for start in ["HTTP/1.1 200 OK\r\nA: ", "HTTP/1.1 200 OK\r\nContent-Length: 99999\r\n\r\n"] {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let endpoint = format!("http://{}", listener.local_addr().unwrap());
+        thread::spawn(move || {
+            let (mut client, _) = listener.accept().unwrap();
+            BufReader::new(&client).lines().map_while(|it| it.ok()).find(String::is_empty);
+            let mut next = start;
+            while client.write_all(std::mem::replace(&mut next, "x").as_bytes()).is_ok() {
+                thread::sleep(Duration::from_millis(10));
+            }
+        });
+        let bucket = bucket("b", &[("AWS_ENDPOINT_URL", &endpoint)], Duration::from_millis(200));
+        let error = bucket.unwrap().get("x", 1 << 20).unwrap_err();
+        assert!(error.retry == Retry::Patiently && error.message.contains("timeout"), "{error}");
+    }
+}
