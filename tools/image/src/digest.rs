@@ -35,10 +35,6 @@ impl fmt::Display for Digest {
 }
 
 impl Digest {
-    pub(crate) fn of(bytes: &[u8]) -> Self {
-        Self(format!("sha256:{}", hex(ring::digest::digest(&SHA256, bytes).as_ref())))
-    }
-
     /// Where an OCI layout keeps this blob.
     pub(crate) fn blob_path(&self) -> String {
         format!("blobs/{}", self.0.replace(':', "/"))
@@ -106,7 +102,7 @@ impl Key {
     }
 }
 
-fn hex(bytes: &[u8]) -> String {
+pub(crate) fn hex(bytes: &[u8]) -> String {
     bytes.iter().fold(String::new(), |mut text, byte| {
         let _ = write!(text, "{byte:02x}");
         text

@@ -17,6 +17,8 @@ mod cache;
 mod digest;
 mod error;
 mod ext4;
+#[cfg(test)]
+mod fuzz;
 mod kernel;
 mod options;
 mod registry;
@@ -27,10 +29,7 @@ mod tree;
 
 pub use cache::Cache;
 pub use error::Error;
-pub use kernel::{
-    CORE_OPTIONS, CachedInitramfs, ExtraFile, Initramfs, Modules, SYMLINK, initramfs,
-    kernel_release,
-};
+pub use kernel::{CORE_OPTIONS, CachedInitramfs, ExtraFile, Modules, SYMLINK, kernel_release};
 pub use options::{Options, Phase, Progress};
 pub use rootfs::Image;
 pub use source::oci::Config;

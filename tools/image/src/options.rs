@@ -8,8 +8,6 @@ use std::path::PathBuf;
 pub struct Options {
     /// The least free room in the file system: 8 GiB. An ext4 image keeps the room that it has.
     pub free_bytes: u64,
-    /// Whether to ask the registry if a cached tag has moved.
-    pub refresh: bool,
     /// The file with credentials for registries. By default it is `config.json` in
     /// `$DOCKER_CONFIG`, or else in `~/.docker`.
     pub docker_config: Option<PathBuf>,
@@ -23,7 +21,6 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             free_bytes: 8 << 30,
-            refresh: false,
             docker_config: None,
             max_entries: 2_000_000,
             max_unpacked_bytes: 128 << 30,

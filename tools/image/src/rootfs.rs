@@ -28,17 +28,13 @@ pub struct Image {
     pub base: PathBuf,
     /// How the image wants its command to be run.
     pub config: Config,
-    entry: Entry,
+    _entry: Entry,
 }
 
 impl Image {
-    fn cached(slot: &Slot) -> Option<Self> {
-        let entry = slot.current()?;
-        Some(Self { base: entry.path(BASE), config: entry.record(BASE)?, entry })
-    }
-
-    fn cached_as(slot: &Slot, key: &str) -> Option<Self> {
-        Self::cached(slot).filter(|image| image.entry.has_key(key))
+    fn cached(slot: &Slot, key: &str) -> Option<Self> {
+        let entry = slot.current().filter(|entry| entry.has_key(key))?;
+        Some(Self { base: entry.path(BASE), config: entry.record(BASE)?, _entry: entry })
     }
 }
 
@@ -60,7 +56,7 @@ impl Cache {
     }
 
     /// Makes a root disk of an image in a registry, such as `python:3.13-slim`. One that is in the
-    /// cache is used without the network, unless it is a tag and [`Options::refresh`] is set.
+    /// cache is used without the network, even if its tag has moved.
     pub fn pull(
         &self,
         reference: &str,
@@ -107,7 +103,7 @@ impl Cache {
             if is_ext4 {
                 return Ok((file.try_clone()?, Config::default()));
             }
-            from_archive(&file, work, options, progress)
+            from_archive(&file, &|name| work.create(name), options, progress)
         })
     }
 
@@ -120,28 +116,17 @@ impl Cache {
         ext4::check_size(options.free_bytes)?;
         let name = Key::new().bytes("registry").bytes(reference.to_string());
         let slot = self.slot(name.number(options.free_bytes));
-        let may_be_stale = options.refresh && reference.digest.is_none();
-        let cached = || if may_be_stale { None } else { Image::cached(&slot) };
-        if let Some(image) = cached() {
-            return Ok(image);
-        }
-        let work = slot.lock(&mut || progress(Phase::Wait, 0, 0))?;
-        if let Some(image) = cached() {
-            return Ok(image);
-        }
-
-        let mut registry = Registry::connect(reference, options)?;
-        let manifest = registry.manifest()?;
-        let key = Key::new().bytes(manifest.digest.to_string()).finish();
-        if let Some(image) = Image::cached_as(&slot, &key) {
-            return Ok(image);
-        }
-        let layers = Layers::of_manifest(&manifest, &registry.config(&manifest)?)?;
-        registry.download_layers(&manifest, work.scratch(), progress)?;
-        let raw = from_layers(layers, Files::Folder(work.scratch()), &work, options, progress)?;
-        // This only makes room for the import; the end of the work removes them in any case.
-        let _ = fs::remove_dir_all(work.scratch().join("blobs"));
-        store(work, &key, raw, progress)
+        cached_or(&slot, &Key::new().finish(), progress, &mut |work, progress| {
+            let mut registry = Registry::connect(reference, options)?;
+            let manifest = registry.manifest()?;
+            let layers = Layers::of_manifest(&manifest, &registry.config(&manifest)?)?;
+            registry.download_layers(&manifest, work.scratch(), progress)?;
+            let (files, image) = (Files::Folder(work.scratch()), work.create("layers.ext4")?);
+            let raw = from_layers(layers, files, image, options, progress)?;
+            // This only makes room for the import; the end of the work removes them in any case.
+            let _ = fs::remove_dir_all(work.scratch().join("blobs"));
+            Ok(raw)
+        })
     }
 }
 
@@ -151,11 +136,11 @@ fn cached_or(
     progress: &mut Progress,
     make: &mut dyn FnMut(&Work, &mut Progress) -> io::Result<Raw>,
 ) -> io::Result<Image> {
-    if let Some(image) = Image::cached_as(slot, key) {
+    if let Some(image) = Image::cached(slot, key) {
         return Ok(image);
     }
     let work = slot.lock(&mut || progress(Phase::Wait, 0, 0))?;
-    if let Some(image) = Image::cached_as(slot, key) {
+    if let Some(image) = Image::cached(slot, key) {
         return Ok(image);
     }
     let raw = make(&work, progress)?;
@@ -171,21 +156,22 @@ fn from_folder(
 ) -> io::Result<Raw> {
     let mut files = Files::Folder(path);
     if let Some(layers) = Layers::find(&mut files)? {
-        return from_layers(layers, files, work, options, progress);
+        return from_layers(layers, files, work.create("layers.ext4")?, options, progress);
     }
     let mut builder = Builder::new(work.create("folder.ext4")?, options);
     listing.copy_into(&mut builder, progress)?;
     Ok((builder.finish(options.free_bytes)?, Config::default()))
 }
 
-fn from_archive(
+/// `create` makes a scratch file of the given name.
+pub(crate) fn from_archive(
     file: &File,
-    work: &Work,
+    create: &dyn Fn(&str) -> io::Result<File>,
     options: &Options,
     progress: &mut Progress,
 ) -> io::Result<Raw> {
     let (mut done, total) = (0, file.metadata()?.len());
-    let mut builder = Builder::new(work.create("archive.ext4")?, options);
+    let mut builder = Builder::new(create("archive.ext4")?, options);
     let report = |bytes: &[u8]| {
         done += bytes.len() as u64;
         progress(Phase::Unpack, done, total);
@@ -196,7 +182,7 @@ fn from_archive(
 
     let mut files = Files::Archive(&mut builder);
     match Layers::find(&mut files)? {
-        Some(layers) => from_layers(layers, files, work, options, progress),
+        Some(layers) => from_layers(layers, files, create("layers.ext4")?, options, progress),
         None => Ok((builder.finish(options.free_bytes)?, Config::default())),
     }
 }
@@ -204,11 +190,11 @@ fn from_archive(
 fn from_layers(
     layers: Layers,
     mut files: Files,
-    work: &Work,
+    image: File,
     options: &Options,
     progress: &mut Progress,
 ) -> io::Result<Raw> {
-    let mut builder = Builder::new(work.create("layers.ext4")?, options);
+    let mut builder = Builder::new(image, options);
     let config = layers.unpack(&mut files, &mut builder, progress)?;
     Ok((builder.finish(options.free_bytes)?, config))
 }
@@ -222,5 +208,5 @@ fn store(work: Work, key: &str, (raw, config): Raw, progress: &mut Progress) -> 
     })?;
     let entry = work.publish(key, BASE, &config)?;
     progress(Phase::Store, total, total);
-    Ok(Image { base: entry.path(BASE), config, entry })
+    Ok(Image { base: entry.path(BASE), config, _entry: entry })
 }

@@ -25,7 +25,7 @@ pub(crate) use xattr::Xattrs;
 use crate::error::{quoted, too_large};
 use crate::tree::{Kind, NodeId, ROOT, Tree};
 
-const BLOCK: u64 = 4096;
+pub(crate) const BLOCK: u64 = 4096;
 const INODE_SIZE: usize = 256;
 const ROOT_INODE: u32 = 2;
 /// The lower numbers are reserved.

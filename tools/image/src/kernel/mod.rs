@@ -26,17 +26,7 @@ const MAX_SEARCHED: u64 = 256 << 20;
 /// A path in the initramfs, the file's permissions, and its content.
 pub type ExtraFile<'a> = (&'a str, u32, &'a [u8]);
 
-/// An uncompressed cpio archive for a kernel to unpack.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Initramfs {
-    /// The archive.
-    pub bytes: Vec<u8>,
-    /// What became of the wanted modules.
-    pub modules: Modules,
-}
-
-/// An [`Initramfs`] in the cache. Keep this value until the file is open: it holds it there.
+/// An uncompressed cpio archive in the cache. This value holds it there until the file is open.
 #[derive(Debug)]
 pub struct CachedInitramfs {
     /// The archive.
@@ -63,24 +53,13 @@ pub struct Modules {
     pub lacking: Vec<String>,
 }
 
-/// Packs `extra`, `/dev/console`, and what `kernel` needs for `wanted_modules`.
-///
-/// Modules are decompressed and named `/modules/NNN-name.ko`, so that they load in the order of
-/// their names. One that is for a feature which the CPU lacks fails to load with `ENODEV`, and init
-/// should go on. `modules` is the folder of the kernel's release or a parent of it; without it, the
-/// kernel's build tree is tried, `../lib/modules` from its folder, and the host's `/lib/modules`.
-pub fn initramfs(
-    kernel: &Path,
-    modules: Option<&Path>,
-    extra: &[ExtraFile],
-    wanted_modules: &[&str],
-) -> Result<Initramfs, Error> {
-    let recipe = Recipe { kernel, modules, extra, wanted_modules };
-    recipe.build().map_err(|cause| recipe.error(cause))
-}
-
 impl Cache {
-    /// Like [`initramfs`], but a repeated call only looks at the metadata of the files involved.
+    /// Packs `extra`, `/dev/console`, and what `kernel` needs for `wanted_modules`. A repeated call
+    /// only looks at the metadata of the files involved.
+    ///
+    /// Modules are decompressed and named `/modules/NNN-name.ko`, so that they load in the order of
+    /// their names. One that is for a feature which the CPU lacks fails to load with `ENODEV`, and
+    /// init should go on. `docs/images.md` says where they are looked for without `modules`.
     pub fn initramfs(
         &self,
         kernel: &Path,
@@ -89,27 +68,24 @@ impl Cache {
         wanted_modules: &[&str],
     ) -> Result<CachedInitramfs, Error> {
         let recipe = Recipe { kernel, modules, extra, wanted_modules };
-        recipe.cached(self).map_err(|cause| recipe.error(cause))
+        let operation = || format!("make an initramfs for {kernel:?}");
+        recipe.cached(self).map_err(|cause| Error::new(operation(), cause))
     }
 }
 
-struct Recipe<'a> {
-    kernel: &'a Path,
-    modules: Option<&'a Path>,
-    extra: &'a [ExtraFile<'a>],
-    wanted_modules: &'a [&'a str],
+pub(crate) struct Recipe<'a> {
+    pub(crate) kernel: &'a Path,
+    pub(crate) modules: Option<&'a Path>,
+    pub(crate) extra: &'a [ExtraFile<'a>],
+    pub(crate) wanted_modules: &'a [&'a str],
 }
 
 impl Recipe<'_> {
-    fn error(&self, cause: io::Error) -> Error {
-        Error::new(format!("make an initramfs for {:?}", self.kernel), cause)
-    }
-
     fn locate(&self, release: Option<&str>) -> io::Result<Option<PathBuf>> {
         release.map_or(Ok(None), |release| modules::locate(self.kernel, release, self.modules))
     }
 
-    fn build(&self) -> io::Result<Initramfs> {
+    pub(crate) fn build(&self) -> io::Result<(Vec<u8>, Modules)> {
         let mut archive = cpio::Archive::default();
         archive.add_console();
         for &(path, permissions, data) in self.extra {
@@ -136,10 +112,7 @@ impl Recipe<'_> {
                 packed.push(module.path);
             }
         }
-        Ok(Initramfs {
-            bytes: archive.finish(),
-            modules: Modules { release, folder, packed, missing, lacking },
-        })
+        Ok((archive.finish(), Modules { release, folder, packed, missing, lacking }))
     }
 
     fn cached(&self, cache: &Cache) -> io::Result<CachedInitramfs> {
@@ -165,7 +138,7 @@ impl Recipe<'_> {
             return Ok(found);
         }
         outwait_tick(&kernel);
-        let Initramfs { bytes, modules } = self.build()?;
+        let (bytes, modules) = self.build()?;
         work.create(ARCHIVE)?.write_all(&bytes)?;
         let entry = work.publish(&self.key(&kernel, &modules), ARCHIVE, &modules)?;
         Ok(CachedInitramfs { path: entry.path(ARCHIVE), modules, _entry: entry })

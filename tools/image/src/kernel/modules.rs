@@ -7,6 +7,9 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use elf::ElfBytes;
+use elf::endian::LittleEndian;
+
 use crate::error::{Context, invalid, not_found, quoted};
 use crate::stream::{decompress, read_all};
 
@@ -225,21 +228,7 @@ fn values<'a>(info: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
     info.split('\0').filter_map(move |field| field.strip_prefix(key))
 }
 
-/// The `.modinfo` section of a 64-bit little-endian ELF file.
-fn modinfo(elf: &[u8]) -> Option<&[u8]> {
-    const SECTION_HEADER: usize = 64;
-    fn field(bytes: &[u8], offset: usize, len: usize) -> Option<usize> {
-        let bytes = bytes.get(offset..offset + len)?;
-        Some(bytes.iter().rfold(0, |value, &byte| value << 8 | usize::from(byte)))
-    }
-    let content = |header| elf.get(field(header, 0x18, 8)?..)?.get(..field(header, 0x20, 8)?);
-
-    elf.strip_prefix(b"\x7fELF\x02\x01")?;
-    let headers = elf.get(field(elf, 0x28, 8)?..)?.chunks_exact(SECTION_HEADER);
-    let mut headers = headers.take(field(elf, 0x3c, 2)?);
-    let names = content(headers.clone().nth(field(elf, 0x3e, 2)?)?)?;
-    let name = |header| names.get(field(header, 0, 4)?..);
-    content(
-        headers.find(|header| name(header).is_some_and(|name| name.starts_with(b".modinfo\0")))?,
-    )
+fn modinfo(module: &[u8]) -> Option<&[u8]> {
+    let elf = ElfBytes::<LittleEndian>::minimal_parse(module).ok()?;
+    Some(elf.section_data(&elf.section_header_by_name(".modinfo").ok()??).ok()?.0)
 }

@@ -3,25 +3,23 @@
 use std::io::{self, Read};
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ureq::Agent;
 use ureq::http::Uri;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use crate::error::{NETWORK, invalid, quoted};
+use crate::source::oci::MANIFEST_TYPES;
 
 const MAX_REDIRECTS: usize = 10;
-/// For each step of a request. A transfer may take any time so long as it moves.
-const PATIENCE: Option<Duration> = Some(Duration::from_secs(30));
-const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
-    application/vnd.oci.image.manifest.v1+json, \
-    application/vnd.docker.distribution.manifest.list.v2+json, \
-    application/vnd.docker.distribution.manifest.v2+json, */*";
+/// A body may take any time, so long as this much of it comes within each span of the patience.
+const LEAST_HEADWAY: usize = 32 << 10;
 
 pub(super) struct Client {
     agent: Agent,
     registry_is_local: bool,
+    patience: Duration,
 }
 
 pub(super) struct Response {
@@ -29,18 +27,31 @@ pub(super) struct Response {
     /// The `WWW-Authenticate` headers, unless a redirect led to another server: that one must not
     /// get to say where the user's password is sent.
     pub(super) challenges: Vec<String>,
+    pub(super) retry_after: Duration,
     body: ureq::BodyReader<'static>,
+    patience: Duration,
+    /// The bytes since the last headway, and the time spent waiting for them.
+    lately: (usize, Duration),
 }
 
 impl Read for Response {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.body.read(buffer).map_err(|cause| io::Error::new(NETWORK, cause))
+        if self.lately.1 > self.patience {
+            return Err(io::Error::new(NETWORK, "the registry sends too slowly"));
+        }
+        let started = Instant::now();
+        let len = self.body.read(buffer).map_err(|cause| io::Error::new(NETWORK, cause))?;
+        self.lately = match self.lately.0 + len {
+            LEAST_HEADWAY.. => Default::default(),
+            bytes => (bytes, self.lately.1 + started.elapsed()),
+        };
+        Ok(len)
     }
 }
 
 impl Client {
     /// Returns the client and the URL of the registry's root.
-    pub(super) fn new(registry: &str) -> io::Result<(Self, String)> {
+    pub(super) fn new(registry: &str, patience: Duration) -> io::Result<(Self, String)> {
         let roots = rustls_native_certs::load_native_certs().certs;
         let roots = roots.iter().map(|root| Certificate::from_der(root).to_owned());
         #[allow(deprecated, reason = "aws-lc, the other provider, runs code at every start-up")]
@@ -53,13 +64,14 @@ impl Client {
             .user_agent(concat!("calve/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
             .max_redirects(0)
-            .timeout_resolve(PATIENCE)
-            .timeout_connect(PATIENCE)
-            .timeout_per_write(PATIENCE)
-            .timeout_per_read(PATIENCE);
+            .timeout_resolve(Some(patience))
+            .timeout_connect(Some(patience))
+            .timeout_send_request(Some(patience))
+            .timeout_recv_response(Some(patience))
+            .timeout_per_read(Some(patience));
         let plain = format!("http://{registry}");
         let registry_is_local = is_loopback(&parse(&plain)?);
-        let client = Self { agent: config.build().new_agent(), registry_is_local };
+        let client = Self { agent: config.build().new_agent(), registry_is_local, patience };
 
         // A server that wants TLS hangs up on a plain request, or calls it bad.
         let is_plain = registry_is_local
@@ -74,7 +86,8 @@ impl Client {
         for _ in 0..=MAX_REDIRECTS {
             check_scheme(&url, self.registry_is_local)?;
             let is_first_server = origin(&url) == origin(&first);
-            let mut request = self.agent.get(&url).header("Accept", MANIFEST_TYPES);
+            let mut request =
+                self.agent.get(&url).header("Accept", MANIFEST_TYPES.join(", ") + ", */*");
             if let Some(authorization) = authorization.filter(|_| is_first_server) {
                 request = request.header("Authorization", authorization);
             }
@@ -88,7 +101,15 @@ impl Client {
                 (status, _) => {
                     let challenges = values("WWW-Authenticate").filter(|_| is_first_server);
                     let challenges = challenges.map(str::to_owned).collect();
-                    return Ok(Response { status, challenges, body: body.into_reader() });
+                    let seconds = values("Retry-After").find_map(|text| text.parse().ok());
+                    return Ok(Response {
+                        status,
+                        challenges,
+                        retry_after: Duration::from_secs(seconds.unwrap_or(0)),
+                        body: body.into_reader(),
+                        patience: self.patience,
+                        lately: Default::default(),
+                    });
                 }
             }
         }
@@ -111,11 +132,12 @@ fn failure(url: &Uri, cause: ureq::Error) -> io::Error {
     io::Error::new(NETWORK, format!("{server}: {cause}"))
 }
 
-fn parse(url: &str) -> io::Result<Uri> {
-    url.parse().map_err(|_| invalid(format!("{} is not a valid URL", quoted(url.as_bytes()))))
+pub(crate) fn parse(url: &str) -> io::Result<Uri> {
+    let unsigned = url.split('?').next().unwrap_or_default().as_bytes();
+    url.parse().map_err(|_| invalid(format!("{} is not a valid URL", quoted(unsigned))))
 }
 
-fn origin(url: &Uri) -> (Option<&str>, Option<String>, u16) {
+pub(crate) fn origin(url: &Uri) -> (Option<&str>, Option<String>, u16) {
     let default_port = if url.scheme_str() == Some("http") { 80 } else { 443 };
     let host = url.host().map(str::to_ascii_lowercase);
     (url.scheme_str(), host, url.port_u16().unwrap_or(default_port))
@@ -139,7 +161,7 @@ fn check_scheme(url: &Uri, registry_is_local: bool) -> io::Result<()> {
 }
 
 /// Where a `Location` header leads from `base`.
-fn join(base: &Uri, location: &str) -> String {
+pub(crate) fn join(base: &Uri, location: &str) -> String {
     let scheme = base.scheme_str().unwrap_or_default();
     let server = base.authority().map_or("", |authority| authority.as_str());
     let folder = base.path().rsplit_once('/').map_or("", |(folder, _)| folder);
@@ -163,7 +185,33 @@ pub(super) fn escape(value: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::io::{BufRead, BufReader, Write};
+    use std::net::TcpListener;
+    use std::thread;
+
     use super::*;
+
+    #[test]
+    fn a_reply_that_trickles_is_given_up() {
+        for start in ["HTTP/1.1 200 OK\r\nA: ", "HTTP/1.1 200 OK\r\nContent-Length: 99999\r\n\r\n"]
+        {
+            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+            let address = listener.local_addr().unwrap().to_string();
+            thread::spawn(move || {
+                for mut client in listener.incoming().flatten() {
+                    BufReader::new(&client).lines().map_while(Result::ok).find(String::is_empty);
+                    let mut next = start;
+                    while client.write_all(std::mem::replace(&mut next, "x").as_bytes()).is_ok() {
+                        thread::sleep(Duration::from_millis(10));
+                    }
+                }
+            });
+            let (client, _) = Client::new(&address, Duration::from_millis(200)).unwrap();
+            let reply = client.get(&format!("http://{address}/"), None);
+            let outcome = reply.and_then(|mut reply| io::copy(&mut reply, &mut io::sink()));
+            assert_eq!(outcome.unwrap_err().kind(), NETWORK);
+        }
+    }
 
     #[test]
     fn plain_http_is_only_from_loopback_to_loopback() {

@@ -1,7 +1,7 @@
 //! The pulling half of the OCI distribution protocol.
 
-mod auth;
-mod http;
+pub(crate) mod auth;
+pub(crate) mod http;
 mod reference;
 
 use std::fs::{self, File};
@@ -15,12 +15,14 @@ use self::http::{Client, Response};
 pub(crate) use self::reference::Reference;
 use crate::error::{Context, NETWORK, invalid, quoted};
 use crate::source::check_unpacked;
-use crate::source::oci::{Descriptor, MAX_DOCUMENT, Manifest};
+use crate::source::oci::{Blob, MAX_DOCUMENT, Manifest, Origin};
 use crate::stream::{BUFFER, read_all, read_up_to, tap};
 use crate::{Options, Phase, Progress};
 
 /// The pauses before a request is made again.
 const RETRY_DELAYS_MS: [u64; 3] = [200, 800, 2000];
+/// For each step of a request, and for a pause that the registry asks for.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 /// A conversation with a registry about one image.
 pub(crate) struct Registry<'a> {
@@ -29,6 +31,8 @@ pub(crate) struct Registry<'a> {
     client: Client,
     root: String,
     authorization: Option<String>,
+    /// What the last refusal gave as `Retry-After`.
+    pause: Duration,
 }
 
 /// Token services use either name, or both.
@@ -40,8 +44,8 @@ struct Grant {
 
 impl<'a> Registry<'a> {
     pub(crate) fn connect(reference: &'a Reference, options: &'a Options) -> io::Result<Self> {
-        let (client, root) = Client::new(&reference.registry)?;
-        Ok(Self { reference, options, client, root, authorization: None })
+        let (client, root) = Client::new(&reference.registry, PATIENCE)?;
+        Ok(Self { reference, options, client, root, authorization: None, pause: Duration::ZERO })
     }
 
     /// The image's manifest for this host.
@@ -51,7 +55,8 @@ impl<'a> Registry<'a> {
         if let Some(digest) = &self.reference.digest {
             digest.verify_bytes(&top)?;
         }
-        Manifest::resolve(top, &mut |digest| self.document(&format!("manifests/{digest}")))
+        let fetch = &mut |digest: &_| self.document(&format!("manifests/{digest}"));
+        Manifest::resolve(top, Origin::Elsewhere, fetch)
     }
 
     pub(crate) fn config(&mut self, manifest: &Manifest) -> io::Result<Vec<u8>> {
@@ -74,7 +79,7 @@ impl<'a> Registry<'a> {
             if !path.exists() {
                 fs::create_dir_all(path.parent().unwrap_or(folder))?;
                 let report = &mut |received| progress(Phase::Download, done + received, total);
-                with_retries(|| self.download(layer, &path, report))
+                self.with_retries(|this| this.download(layer, &path, report))
                     .about(|| format!("layer {}", layer.digest))?;
             }
             done += layer.size;
@@ -85,7 +90,7 @@ impl<'a> Registry<'a> {
 
     fn download(
         &mut self,
-        blob: &Descriptor,
+        blob: &Blob,
         path: &Path,
         report: &mut dyn FnMut(u64),
     ) -> io::Result<()> {
@@ -106,7 +111,22 @@ impl<'a> Registry<'a> {
     }
 
     fn document(&mut self, path: &str) -> io::Result<Vec<u8>> {
-        with_retries(|| read_all(self.get(path)?, MAX_DOCUMENT))
+        self.with_retries(|this| read_all(this.get(path)?, MAX_DOCUMENT))
+    }
+
+    fn with_retries<T>(
+        &mut self,
+        mut attempt: impl FnMut(&mut Self) -> io::Result<T>,
+    ) -> io::Result<T> {
+        for delay in RETRY_DELAYS_MS.map(Duration::from_millis) {
+            match attempt(self) {
+                Err(error) if error.kind() == NETWORK && self.pause <= PATIENCE => {
+                    std::thread::sleep(delay.max(std::mem::take(&mut self.pause)));
+                }
+                outcome => return outcome,
+            }
+        }
+        attempt(self)
     }
 
     fn get(&mut self, path: &str) -> io::Result<Response> {
@@ -121,7 +141,7 @@ impl<'a> Registry<'a> {
     }
 
     /// The `Authorization` header that meets one of `challenges`.
-    fn answer(&self, challenges: &[String]) -> io::Result<Option<String>> {
+    fn answer(&mut self, challenges: &[String]) -> io::Result<Option<String>> {
         let login = match self.options.docker_config.clone().or_else(auth::default_config) {
             Some(config) => auth::basic(&config, &self.reference.registry)?,
             None => None,
@@ -133,8 +153,8 @@ impl<'a> Registry<'a> {
             bearer.get("realm").ok_or_else(|| invalid("the registry names no token service"))?;
         let separator = if realm.contains('?') { '&' } else { '?' };
         let scope = format!("repository:{}:pull", self.reference.repository);
-        let scope = http::escape(bearer.get("scope").unwrap_or(&scope));
-        let mut url = format!("{realm}{separator}scope={scope}");
+        let scopes = bearer.get("scope").unwrap_or(&scope).split(' ').map(http::escape);
+        let mut url = format!("{realm}{separator}scope={}", Vec::from_iter(scopes).join("&scope="));
         if let Some(service) = bearer.get("service") {
             url += &format!("&service={}", http::escape(service));
         }
@@ -147,7 +167,7 @@ impl<'a> Registry<'a> {
         }
     }
 
-    fn require_success(&self, response: Response) -> io::Result<Response> {
+    fn require_success(&mut self, response: Response) -> io::Result<Response> {
         let (kind, remedy) = match response.status {
             200 => return Ok(response),
             401 | 403 => {
@@ -163,23 +183,13 @@ impl<'a> Registry<'a> {
             _ => (ErrorKind::InvalidData, String::new()),
         };
         let status = response.status;
+        self.pause = response.retry_after;
         let body = read_up_to(response, BUFFER as u64).unwrap_or_default();
         let body: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
-        let message = body["errors"][0]["message"].as_str();
+        let texts = ["message", "code"].map(|field| body["errors"][0][field].as_str());
+        let message = texts.into_iter().flatten().find(|text| !text.is_empty());
         let message =
             message.map(|text| format!(" {}", quoted(text.as_bytes()))).unwrap_or_default();
         Err(io::Error::new(kind, format!("the registry answers {status}{message}{remedy}")))
     }
-}
-
-fn with_retries<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    for delay in RETRY_DELAYS_MS {
-        match attempt() {
-            Err(error) if error.kind() == NETWORK => {
-                std::thread::sleep(Duration::from_millis(delay))
-            }
-            outcome => return outcome,
-        }
-    }
-    attempt()
 }

@@ -6,8 +6,8 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::oci::{Config, ImageConfig, MAX_DOCUMENT, Manifest, several_images};
-use super::{Builder, Whiteouts};
+use super::oci::{Config, ImageConfig, MAX_DOCUMENT, Manifest, Origin, check_size, several_images};
+use super::{Builder, Whiteouts, check_unpacked};
 use crate::digest::Digest;
 use crate::error::{Context, invalid, quoted};
 use crate::stream::{decompress, read_all, tap};
@@ -57,6 +57,7 @@ struct Saved {
 struct Layer {
     path: String,
     digest: Digest,
+    size: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -90,17 +91,23 @@ impl Layers {
             return Ok(None);
         }
         let index = files.document("index.json")?;
-        let manifest = Manifest::resolve(index, &mut |digest| files.document(&digest.blob_path()))?;
+        let manifest = Manifest::resolve(index, Origin::Layout, &mut |digest| {
+            files.document(&digest.blob_path())
+        })?;
         let config = files.document(&manifest.config.digest.blob_path())?;
         Self::of_manifest(&manifest, &config).map(Some)
     }
 
     pub(crate) fn of_manifest(manifest: &Manifest, config: &[u8]) -> io::Result<Self> {
-        manifest.config.digest.verify_bytes(config)?;
-        let digests = manifest.layers.iter().map(|layer| layer.digest.clone());
+        manifest.config.verify(config).about(|| "its configuration")?;
+        let layers = manifest.layers.iter().map(|blob| Layer {
+            path: blob.digest.blob_path(),
+            digest: blob.digest.clone(),
+            size: Some(blob.size),
+        });
         Ok(Self {
             config: ImageConfig::parse(config)?.config,
-            layers: digests.map(|digest| Layer { path: digest.blob_path(), digest }).collect(),
+            layers: layers.collect(),
             digests_of: DigestsOf::Stored,
         })
     }
@@ -113,7 +120,7 @@ impl Layers {
             return Err(invalid("its manifest and its configuration list different layers"));
         }
         let layers = paths.into_iter().zip(rootfs.diff_ids);
-        let layers = layers.map(|(path, digest)| Layer { path, digest }).collect();
+        let layers = layers.map(|(path, digest)| Layer { path, digest, size: None }).collect();
         Ok(Self { config, layers, digests_of: DigestsOf::Decompressed })
     }
 
@@ -127,7 +134,11 @@ impl Layers {
         let name = |layer: &Layer| format!("layer {}", quoted(layer.path.as_bytes()));
         let (mut done, mut total) = (0, 0);
         for layer in &self.layers {
-            total += files.open(&layer.path).about(|| name(layer))?.1;
+            let size = files.open(&layer.path).about(|| name(layer))?.1;
+            check_size(size, layer.size.unwrap_or(size)).about(|| name(layer))?;
+            total += size;
+            // A layer can be long, and yet unpack to nothing.
+            check_unpacked(total, builder.max_unpacked)?;
         }
         for layer in &self.layers {
             let mut stored = tap(files.open(&layer.path)?.0, |bytes| {

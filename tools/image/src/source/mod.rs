@@ -30,6 +30,8 @@ pub(crate) struct Builder {
     blocks: Blocks,
     /// The length of the archives that were read.
     unpacked: u64,
+    /// How many pieces their sparse files have, beyond the first of each.
+    pieces: u64,
     max_unpacked: u64,
 }
 
@@ -40,6 +42,7 @@ impl Builder {
             tree: Tree::new(options.max_entries),
             blocks: Blocks::new(image),
             unpacked: 0,
+            pieces: 0,
             max_unpacked: options.max_unpacked_bytes,
         }
     }
@@ -76,6 +79,9 @@ impl Builder {
     ) -> io::Result<()> {
         let (parent, name) = tree::split(path)?;
         if let (Some(hidden), Whiteouts::Honour) = (name.strip_prefix(WHITEOUT), whiteouts) {
+            if hidden.is_empty() {
+                return Err(invalid("it is a whiteout that names nothing"));
+            }
             return self.tree.white_out(parent, (hidden != OPAQUE).then_some(hidden));
         }
         let kind = match entry.body {
@@ -84,6 +90,9 @@ impl Builder {
             tar::Body::File { size, ranges } => {
                 // The header gives a huge file away before any of it is read.
                 check_unpacked(self.unpacked.saturating_add(data.left()), self.max_unpacked)?;
+                // Each piece of a sparse file can take a block for one byte.
+                self.pieces += ranges.len().saturating_sub(1) as u64;
+                check_unpacked(self.pieces * ext4::BLOCK, self.max_unpacked)?;
                 Kind::File(
                     self.blocks.store(size, &ranges, &mut |piece, _| data.read_exact(piece))?,
                 )

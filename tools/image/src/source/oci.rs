@@ -1,6 +1,6 @@
 //! The JSON documents of an image: indexes, manifests and the configuration.
 //!
-//! Docker's documents have the same fields as OCI's, so media types are not consulted.
+//! Docker's documents have the same fields as OCI's.
 
 use std::io;
 
@@ -13,6 +13,15 @@ use crate::error::{Context, invalid, not_found, quoted, too_large};
 pub(crate) const MAX_DOCUMENT: u64 = 4 << 20;
 const MAX_LAYERS: usize = 1000;
 const MAX_NESTING: usize = 4;
+
+pub(crate) const MANIFEST_TYPES: [&str; 4] = [
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+];
+const CONFIG_TYPES: [&str; 2] =
+    ["application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json"];
 
 /// How an image wants its command to be run. All is empty for a source that does not say.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,6 +66,8 @@ pub(crate) struct ImageConfig {
 
 #[derive(Deserialize)]
 pub(crate) struct RootFs {
+    #[serde(rename = "type")]
+    kind: Option<String>,
     /// The digests of the layers once they are decompressed.
     #[serde(default, deserialize_with = "or_default")]
     pub(crate) diff_ids: Vec<Digest>,
@@ -70,15 +81,22 @@ impl ImageConfig {
         if !fits(&image.os, "linux") || !fits(&image.architecture, architecture()) {
             return Err(wrong_platform(&format!("{}/{}", image.os, image.architecture)));
         }
+        if let Some(kind) = image.rootfs.kind.as_ref().filter(|&kind| kind != "layers") {
+            return Err(invalid(format!("its root is of type {}", quoted(kind.as_bytes()))));
+        }
         check_layer_count(image.rootfs.diff_ids.len())?;
         Ok(image)
     }
 }
 
 #[derive(Deserialize)]
-pub(crate) struct Descriptor {
-    pub(crate) digest: Digest,
-    pub(crate) size: u64,
+#[serde(rename_all = "camelCase")]
+struct Descriptor {
+    /// Only that of a descriptor which is used must be of an algorithm that calve knows.
+    digest: String,
+    size: u64,
+    media_type: Option<String>,
+    artifact_type: Option<String>,
     platform: Option<Platform>,
     #[serde(default, deserialize_with = "or_default")]
     annotations: Annotations,
@@ -88,7 +106,7 @@ pub(crate) struct Descriptor {
 struct Platform {
     os: String,
     architecture: String,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_default")]
     variant: String,
 }
 
@@ -96,6 +114,37 @@ struct Platform {
 struct Annotations {
     #[serde(rename = "org.opencontainers.image.ref.name")]
     name: Option<String>,
+}
+
+impl Descriptor {
+    fn blob(&self) -> io::Result<Blob> {
+        Ok(Blob { digest: self.digest.clone().try_into()?, size: self.size })
+    }
+}
+
+/// Whether a media type is one of `known`, or is not stated.
+fn may_be(stated: &Option<String>, known: &[&str]) -> bool {
+    stated.as_deref().is_none_or(|stated| stated.is_empty() || known.contains(&stated))
+}
+
+/// What some content must be.
+pub(crate) struct Blob {
+    pub(crate) digest: Digest,
+    pub(crate) size: u64,
+}
+
+impl Blob {
+    pub(crate) fn verify(&self, bytes: &[u8]) -> io::Result<()> {
+        check_size(bytes.len() as u64, self.size)?;
+        self.digest.verify_bytes(bytes)
+    }
+}
+
+pub(crate) fn check_size(found: u64, stated: u64) -> io::Result<()> {
+    if found != stated {
+        return Err(invalid(format!("it has {found} bytes in place of {stated}; get a good copy")));
+    }
+    Ok(())
 }
 
 /// An index if it has `manifests`, and a manifest if it has `config`.
@@ -108,40 +157,58 @@ struct Document {
 }
 
 pub(crate) struct Manifest {
-    pub(crate) digest: Digest,
-    pub(crate) config: Descriptor,
-    pub(crate) layers: Vec<Descriptor>,
+    pub(crate) config: Blob,
+    pub(crate) layers: Vec<Blob>,
+}
+
+/// Where a document is from. Only a layout's own index gives names to images.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Origin {
+    Layout,
+    Elsewhere,
 }
 
 impl Manifest {
     /// Goes from `document` through any indexes to the manifest for this host.
     pub(crate) fn resolve(
         mut document: Vec<u8>,
+        mut origin: Origin,
         fetch: &mut dyn FnMut(&Digest) -> io::Result<Vec<u8>>,
     ) -> io::Result<Self> {
         for _ in 0..=MAX_NESTING {
-            match parse(&document, "manifest")? {
-                Document { manifests: Some(manifests), .. } => {
-                    let digest = &choose(&manifests)?.digest;
-                    document = fetch(digest).about(|| format!("manifest {digest}"))?;
-                    digest.verify_bytes(&document)?;
+            let Document { manifests, config, layers } = parse(&document, "manifest")?;
+            let next = match (manifests, config) {
+                (Some(manifests), None) => choose(&manifests, origin)?.blob()?,
+                (None, Some(config)) => return Self::new(&config, &layers),
+                // Tools would disagree on which image its digest stands for.
+                (Some(_), Some(_)) => return Err(invalid("its manifest is also an index")),
+                (None, None) => {
+                    let remedy = "push it with a newer tool";
+                    return Err(invalid(format!("its manifest is not of version 2; {remedy}")));
                 }
-                Document { config: Some(config), layers, .. } => {
-                    check_layer_count(layers.len())?;
-                    return Ok(Self { digest: Digest::of(&document), config, layers });
-                }
-                _ => {
-                    return Err(invalid(
-                        "its manifest is not of version 2; push it with a newer tool",
-                    ));
-                }
-            }
+            };
+            let fetched = fetch(&next.digest).and_then(|bytes| next.verify(&bytes).map(|()| bytes));
+            document = fetched.about(|| format!("manifest {}", next.digest))?;
+            origin = Origin::Elsewhere;
         }
         Err(too_large(format!("its indexes are nested more than {MAX_NESTING} deep")))
     }
+
+    fn new(config: &Descriptor, layers: &[Descriptor]) -> io::Result<Self> {
+        if !may_be(&config.media_type, &CONFIG_TYPES) {
+            let kind = quoted(config.media_type.as_deref().unwrap_or_default().as_bytes());
+            return Err(invalid(format!("it is no image, but an artifact of type {kind}")));
+        }
+        check_layer_count(layers.len())?;
+        let layers = layers.iter().map(Descriptor::blob).collect::<io::Result<_>>()?;
+        Ok(Self { config: config.blob()?, layers })
+    }
 }
 
-fn choose(manifests: &[Descriptor]) -> io::Result<&Descriptor> {
+fn choose(entries: &[Descriptor], origin: Origin) -> io::Result<&Descriptor> {
+    let images = entries.iter().filter(|entry| {
+        may_be(&entry.media_type, &MANIFEST_TYPES) && may_be(&entry.artifact_type, &CONFIG_TYPES)
+    });
     // The baseline variant runs on every CPU. An entry without a platform may be for any.
     let rank = |entry: &Descriptor| match &entry.platform {
         Some(to) if to.os != "linux" || to.architecture != architecture() => None,
@@ -149,17 +216,20 @@ fn choose(manifests: &[Descriptor]) -> io::Result<&Descriptor> {
         Some(_) => Some(1),
         None => Some(2),
     };
-    let usable = || manifests.iter().filter(|entry| rank(entry).is_some());
-    let best = usable().min_by_key(|entry| rank(entry)).ok_or_else(|| {
-        let platforms = manifests.iter().filter_map(|entry| entry.platform.as_ref());
+    let mut usable = images.clone().filter(|entry| rank(entry).is_some());
+    let best = usable.clone().min_by_key(|entry| rank(entry)).ok_or_else(|| {
+        let platforms = images.filter_map(|entry| entry.platform.as_ref());
         let names: Vec<_> = platforms.map(|to| format!("{}/{}", to.os, to.architecture)).collect();
-        wrong_platform(&names.join(", "))
+        match names.is_empty() {
+            true => not_found("its index lists no image"),
+            false => wrong_platform(&names.join(", ")),
+        }
     })?;
     let is_another_image = |entry: &Descriptor| {
-        let is_named = entry.annotations.name.is_some();
+        let is_named = origin == Origin::Layout && entry.annotations.name.is_some();
         is_named && entry.annotations != best.annotations && entry.digest != best.digest
     };
-    if usable().any(is_another_image) { Err(several_images()) } else { Ok(best) }
+    if usable.any(is_another_image) { Err(several_images()) } else { Ok(best) }
 }
 
 /// This host's architecture, as images name it.
@@ -188,6 +258,8 @@ fn check_layer_count(count: usize) -> io::Result<()> {
 }
 
 fn parse<T: DeserializeOwned>(bytes: &[u8], what: &str) -> io::Result<T> {
-    serde_json::from_slice(bytes)
-        .map_err(|cause| invalid(format!("it has no valid {what}: {cause}")))
+    // The parser's message can repeat any amount of the document.
+    serde_json::from_slice(bytes).map_err(|cause| {
+        invalid(format!("it has no valid {what}: {}", quoted(cause.to_string().as_bytes())))
+    })
 }

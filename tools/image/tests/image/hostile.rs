@@ -66,12 +66,19 @@ fn what_is_no_source_is_refused() {
 fn limits_are_enforced() {
     let mut bench = Bench::new();
     let claim = |kind, size| Tar::new().entry(kind, "a", b"", |header| header.set_size(size));
+    let sparse = |size: u64, map: &str, stored| {
+        let padding = "\0".repeat(map.len().wrapping_neg() % 512 + stored);
+        let tar = Tar::new().pax(&[("GNU.sparse.realsize", size.to_string().as_bytes())]);
+        tar.file("a", format!("{map}{padding}"))
+    };
     for (archive, words) in [
         (Tar::new().file("a/".repeat(2048) + "a", ""), "4095 bytes"),
         (Tar::new().file("a".repeat(256), ""), "255 bytes"),
         (Tar::new().pax(&[("SCHILY.xattr.user.a", &[1; 5000])]).file("a", ""), "4 KiB"),
         (claim(EntryType::Regular, 1 << 60), "content takes more"),
         (claim(EntryType::XHeader, 1 << 40), "1 MiB"),
+        (sparse(1 << 44, "1\n0\n0\n", 0), "16 TiB"),
+        (sparse(1, "1048577\n", 0), "1048576 pieces"),
     ] {
         assert_fails!(bench.convert(&archive.end()), TooLarge, words);
     }
@@ -85,6 +92,9 @@ fn limits_are_enforced() {
     assert_fails!(bench.rootfs("heavy"), TooLarge, "100000 bytes");
     let bomb = compress("gzip", &[Tar::new().file("a", "").end(), vec![0; 1 << 20]].concat());
     assert_fails!(bench.convert(&bomb), TooLarge, "100000 bytes");
+    let map: String = (0..30).map(|piece| format!("{}\n1\n", piece * 8192)).collect();
+    let scattered = sparse(1 << 20, &format!("30\n{map}"), 30).end();
+    assert_fails!(bench.convert(&scattered), TooLarge, "100000 bytes");
     bench.options.free_bytes = u64::MAX;
     assert_fails!(bench.rootfs("heavy"), TooLarge, "4 TiB");
 }

@@ -4,35 +4,32 @@ use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use calve_image::{initramfs, kernel_release};
+use calve_image::{Error, ExtraFile, Modules, kernel_release};
 
 use crate::fixture::{Bench, assert_fails, compress};
 use crate::inspect::{run, tool};
-
-const RELEASE: &str = "6.1.0-test";
+use crate::kernel_files::{RELEASE, bz_image, module};
 
 fn cpio(bench: &Bench, archive: &[u8], arguments: &[&str]) -> Vec<u8> {
     let archive = File::open(bench.write("archive.cpio", archive)).unwrap();
     run(tool("cpio", "cpio").args(arguments).stdin(archive))
 }
 
-fn bz_image(version: &str) -> Vec<u8> {
-    let mut image = vec![0; 0x400];
-    image[0x202..0x206].copy_from_slice(b"HdrS");
-    image[0x20f] = 2;
-    [&image, version.as_bytes()].concat()
+/// What a new cache makes of these.
+fn initramfs(
+    kernel: &Path,
+    modules: Option<&Path>,
+    extra: &[ExtraFile],
+    wanted: &[&str],
+) -> Result<Initramfs, Error> {
+    let bench = Bench::new();
+    let made = bench.cache.initramfs(kernel, modules, extra, wanted)?;
+    Ok(Initramfs { bytes: fs::read(&made.path).unwrap(), modules: made.modules })
 }
 
-/// An ELF file with a table of section names and a `.modinfo` section.
-fn module(fields: &[&str]) -> Vec<u8> {
-    let info = format!("{}\0vermagic={RELEASE} SMP\0", fields.join("\0"));
-    let mut elf = vec![0; 192];
-    elf[..6].copy_from_slice(b"\x7fELF\x02\x01");
-    let (names, section) = (64, 128);
-    (elf[0x28], elf[0x3c]) = (names as u8, 2);
-    (elf[names + 0x18], elf[names + 0x20]) = (192, 10);
-    (elf[section], elf[section + 0x18], elf[section + 0x20]) = (1, 202, info.len() as u8);
-    [&elf, &b"\0.modinfo\0"[..], info.as_bytes()].concat()
+struct Initramfs {
+    bytes: Vec<u8>,
+    modules: Modules,
 }
 
 /// A kernel package as `dpkg -x` leaves it. Returns the kernel and the folder of its modules.

@@ -2,10 +2,10 @@
 
 use std::fs;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::fixture::{
-    ARCHITECTURE, Bench, Blobs, Tar, assert_fails, compress, digest, image_config, pack,
+    ARCHITECTURE, Bench, Blobs, MANIFEST, Tar, assert_fails, compress, digest, image_config, pack,
 };
 use crate::inspect::Fs;
 
@@ -126,6 +126,79 @@ fn unusable_layouts_are_refused() {
     assert_fails!(convert(&blobs, &named), Invalid, "several images");
     assert_fails!(convert(&blobs, &[escaping]), Invalid, "digest");
     assert_fails!(convert(&blobs, &[huge]), TooLarge, "4 MiB");
-    blobs.0.insert(digest(&compress("zstd", &layers()[1])), Tar::new().end());
+    let upper = blobs.0.get_mut(&digest(&compress("zstd", &layers()[1]))).unwrap();
+    upper.fill(0);
     assert_fails!(convert(&blobs, &named[1..]), Invalid, "does not match its digest");
+}
+
+#[test]
+fn what_an_index_lists_beside_the_image_is_passed_over() {
+    let mut blobs = Blobs::default();
+    let named = |mut entry: Value, name: &str| {
+        entry["annotations"] = json!({"org.opencontainers.image.ref.name": name});
+        entry
+    };
+    let platforms = [
+        named(blobs.image(ARCHITECTURE, &layers()), "names count only"),
+        named(blobs.image(ARCHITECTURE, &[]), "in index.json"),
+    ];
+    let entries = [
+        json!({"mediaType": "application/xml", "digest": "other+b64:A_-=", "size": 1}),
+        json!({"mediaType": MANIFEST, "artifactType": "a/sbom", "digest": digest(b""), "size": 0}),
+        blobs.index(&platforms),
+    ];
+    let entries =
+        Vec::from_iter(entries.into_iter().zip(["a", "b", "c"]).map(|it| named(it.0, it.1)));
+    let bench = Bench::new();
+    assert_merged(bench.convert(&pack(&blobs.layout(&entries)).end()).unwrap());
+    assert_fails!(bench.convert(&pack(&blobs.layout(&entries[..2])).end()), NotFound, "no image");
+}
+
+#[test]
+fn what_the_specification_forbids_is_refused() {
+    let (bench, mut blobs) = (Bench::new(), Blobs::default());
+    let mut image = blobs.image(ARCHITECTURE, &layers());
+    let sound: Value = serde_json::from_slice(&blobs.0[image["digest"].as_str().unwrap()]).unwrap();
+    let config_type = sound["config"]["mediaType"].as_str().unwrap();
+    let unknown_root = blobs.add(config_type, br#"{"rootfs": {"type": "other"}}"#.into());
+    let nameless = blobs.add("", Tar::new().file("a/.wh.", "").end());
+    for (field, value, words) in [
+        ("/config/mediaType", json!("application/vnd.chart"), "artifact"),
+        ("/config/size", json!(1), "in place of 1"),
+        ("/config/size", json!("x".repeat(9999)), "xx\"..."),
+        ("/layers/1/size", json!(1), "in place of 1"),
+        ("/layers/1", nameless, "names nothing"),
+        ("/config", unknown_root, "of type \"other\""),
+        ("/manifests", json!([]), "also an index"),
+    ] {
+        let mut manifest = sound.clone();
+        manifest["manifests"] = Value::Null;
+        *manifest.pointer_mut(field).unwrap() = value;
+        let top = [blobs.add(MANIFEST, manifest.to_string().into())];
+        assert_fails!(bench.convert(&pack(&blobs.layout(&top)).end()), Invalid, words);
+    }
+    image["size"] = 1.into();
+    assert_fails!(bench.convert(&pack(&blobs.layout(&[image])).end()), Invalid, "in place of 1");
+}
+
+#[test]
+fn the_layers_and_the_indexes_have_limits() {
+    let (mut bench, mut blobs) = (Bench::new(), Blobs::default());
+    let mut top = blobs.image(ARCHITECTURE, &[]);
+    (0..4).for_each(|_| top = blobs.index(std::slice::from_ref(&top)));
+    assert_fails!(bench.convert(&pack(&blobs.layout(&[top])).end()), TooLarge, "4 deep");
+
+    // A skippable frame of zstd, which unpacks to nothing.
+    let padding = [&b"\x50\x2a\x4d\x18\0\x10\0\0"[..], &[0; 4096]].concat();
+    let (config, layer) = (blobs.add("", image_config(ARCHITECTURE, &[])), blobs.add("", padding));
+    bench.options.max_unpacked_bytes = 100_000;
+    for (count, words) in [(1001, "1000 layers"), (30, "100000 bytes")] {
+        let manifest = json!({"config": config, "layers": vec![&layer; count]});
+        let mut blobs = Blobs(blobs.0.clone());
+        let top = [blobs.add(MANIFEST, manifest.to_string().into())];
+        for (path, data) in blobs.layout(&top) {
+            bench.write(&format!("{count}/{path}"), data);
+        }
+        assert_fails!(bench.rootfs(&count.to_string()), TooLarge, words);
+    }
 }

@@ -7,6 +7,8 @@ mod folders;
 mod hostile;
 mod initramfs;
 mod inspect;
+#[path = "../../src/fuzz/kernel_files.rs"]
+mod kernel_files;
 mod layers;
 mod mock;
 mod registry;

@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 
@@ -77,7 +78,9 @@ fn content() -> impl Fn(&Request) -> Vec<u8> {
 fn challenge(host: &str) -> Vec<u8> {
     reply(
         401,
-        &format!(r#"WWW-Authenticate: Bearer realm="http://{host}/token",service="a b""#),
+        &format!(
+            r#"WWW-Authenticate: Bearer realm="http://{host}/token",service="a b",scope="c:d e""#
+        ),
         b"",
     )
 }
@@ -95,7 +98,7 @@ fn tokens_are_renewed_and_do_not_follow_redirects() {
     let (elsewhere, serve) = (storage.address.clone(), content());
     let mut valid = 0;
     let registry = Mock::start(move |request| match request.path.as_str() {
-        "/token?scope=repository%3Aapp%3Apull&service=a%20b" => {
+        "/token?scope=c%3Ad&scope=e&service=a%20b" => {
             let field = ["token", "access_token"][valid % 2];
             reply(200, "", json!({field: valid.to_string()}).to_string().as_bytes())
         }
@@ -137,12 +140,16 @@ fn a_challenge_from_behind_a_redirect_is_not_answered() {
 
 #[test]
 fn failures_are_retried() {
-    let (serve, mut count) = (content(), 0);
+    let (serve, mut count, mut busy_until) = (content(), 0, Instant::now());
     let registry = Mock::start(move |request| {
         count += 1;
         let whole = serve(request);
         match count {
-            2 => reply(503, "", b""),
+            _ if Instant::now() < busy_until => reply(400, "", b""),
+            2 => {
+                busy_until = Instant::now() + Duration::from_secs(1);
+                reply(503, "Retry-After: 1", b"")
+            }
             4 => Vec::new(),
             6 | 8 => whole[..whole.len() - 10].to_vec(),
             _ => whole,
@@ -156,7 +163,9 @@ fn failures_are_retried() {
 #[test]
 fn a_registry_that_misbehaves_is_given_up_on() {
     let pull = |answer: Vec<u8>| Bench::new().pull(&Mock::start(move |_| answer.clone()).image());
-    assert_fails!(pull(reply(429, "", b"")), Network, "429");
+    let busy = reply(429, "Retry-After: 3600", br#"{"errors": [{"code": "TOOMANYREQUESTS"}]}"#);
+    assert_fails!(pull(busy), Network, "429 \"TOOMANYREQUESTS\"");
+    assert_fails!(pull(reply(503, "", b"")), Network, "503");
     assert_fails!(pull(reply(200, "", &vec![b' '; 5 << 20])), TooLarge, "4 MiB");
     assert_fails!(pull(reply(200, "", br#"{"schemaVersion": 1}"#)), Invalid, "version 2");
 

@@ -73,8 +73,8 @@ fn greeting(bench: &Bench, reference: &str) -> String {
 }
 
 #[test]
-fn tags_are_cached_until_they_are_refreshed() {
-    let mut bench = Bench::new();
+fn a_tag_is_cached_and_a_digest_names_one_image() {
+    let bench = Bench::new();
     let server = Server::start(&bench, json!({}));
     let (first, _) = publish(&bench, "one");
     let tag = format!("{}/team/app:v1", server.address);
@@ -83,18 +83,12 @@ fn tags_are_cached_until_they_are_refreshed() {
     assert_eq!(bench.pull(&tag).unwrap().config.cmd, ["sh"]);
     assert_fails!(bench.pull(&format!("{tag}1")), NotFound, "manifest unknown");
 
-    publish(&bench, "two");
-    assert_eq!(greeting(&bench, &tag), "one");
-    bench.options.refresh = true;
-    assert_eq!(greeting(&bench, &tag), "two");
-    bench.cache.pull(&tag, &bench.options, &mut |_, _, _| panic!("the tag has not moved")).unwrap();
+    let (second, _) = publish(&bench, "two");
     assert_eq!(greeting(&bench, &pinned), "one");
-    assert_eq!(bench.cached_files().len(), 4);
+    assert_eq!(greeting(&bench, &format!("{tag}@{second}")), "two");
 
     drop(server);
-    assert_eq!(greeting(&bench, &pinned), "one");
-    bench.options.refresh = false;
-    assert_eq!(greeting(&bench, &tag), "two");
+    assert_eq!([greeting(&bench, &pinned), greeting(&bench, &tag)], ["one", "one"]);
 }
 
 #[test]
