@@ -21,8 +21,8 @@ pub enum Need {
     SmallKernel,
     /// The small kernel, and the root file system with Python.
     Python,
-    /// The S3 server that `tools/s3/weed` finds.
-    Weed,
+    /// The S3 server that `tools/s3/server` builds.
+    S3,
     /// The right to make namespaces and to change users.
     Root,
     /// A cgroup whose children can have the pids controller.
@@ -91,9 +91,9 @@ impl Need {
                 "CALVE_TEST_SMALL_KERNEL and CALVE_TEST_ROOTFS must be the paths that \
                  tools/kernel/build and tools/rootfs/python print",
             ),
-            Self::Weed => (
-                env::var_os("CALVE_TEST_WEED").is_some_and(|path| Path::new(&path).is_file()),
-                "CALVE_TEST_WEED must be the path that tools/s3/weed prints",
+            Self::S3 => (
+                env::var_os("CALVE_TEST_S3").is_some_and(|path| Path::new(&path).is_file()),
+                "CALVE_TEST_S3 must be the path that tools/s3/server prints",
             ),
             Self::Root => (rustix::process::geteuid().is_root(), "it needs root"),
             Self::Cgroups => (
