@@ -19,8 +19,8 @@ struct Site {
 impl Site {
     fn new() -> Result<Self> {
         let (mut desk, sum) = desk_with_snapshot()?;
-        let weed = std::env::var("CALVE_TEST_WEED")?;
-        let server = S3Server::start(Path::new(&weed), desk.scratch.path("weed"))?;
+        let program = std::env::var("CALVE_TEST_S3")?;
+        let server = S3Server::start(Path::new(&program), desk.scratch.path("s3"))?;
         let namespace = format!("--net={}", server.namespace.path().display());
         desk.launcher.extend(["nsenter".into(), namespace, "env".into()]);
         desk.launcher.extend(server.variables(true).map(|(name, value)| format!("{name}={value}")));
@@ -68,12 +68,14 @@ fn withhold(server: &S3Server, chunk: &str) {
 
 #[test]
 fn killed_transfers_resume_and_damage_on_the_way_is_made_good() -> Result<()> {
-    require!(Kvm, Root, Weed);
+    require!(Kvm, Root, S3);
     let site = Site::new()?;
     let Site { desk, server, sum, chunk } = &site;
     site.kill_midway("calve push snap s3://bucket/team/py:v3")?;
     assert_mentions(&desk.refusal("calve pull s3://bucket/team/py:v3")?, &["no such snapshot"]);
+    server.relay.state().damaged = Some(format!("PUT /bucket/{chunk}"));
     assert!(site.traffic("calve push snap s3://bucket/team/py:v3")? < 12);
+    assert_eq!(server.relay.state().damaged, None);
     assert_eq!(site.traffic("calve push snap 's3://bucket/a b+%41?'")?, 0);
 
     site.kill_midway("calve pull s3://bucket/team/py:v3 -o copy")?;
@@ -101,7 +103,7 @@ fn killed_transfers_resume_and_damage_on_the_way_is_made_good() -> Result<()> {
 
 #[test]
 fn a_push_outlasts_a_restart_of_the_server() -> Result<()> {
-    require!(Kvm, Root, Weed);
+    require!(Kvm, Root, S3);
     let mut site = Site::new()?;
     site.restart_under("calve push snap s3://bucket/x")?;
     site.desk.sh("calve pull s3://bucket/x -o copy; diff -r snap copy").map(drop)
@@ -109,7 +111,7 @@ fn a_push_outlasts_a_restart_of_the_server() -> Result<()> {
 
 #[test]
 fn a_pull_and_a_guest_wait_for_a_server_that_restarts_but_not_for_ever() -> Result<()> {
-    require!(Kvm, Root, Weed);
+    require!(Kvm, Root, S3);
     let mut site = Site::new()?;
     site.desk.sh("calve push snap s3://bucket/x")?;
     site.restart_under("calve pull s3://bucket/x -o copy; diff -r snap copy")?;

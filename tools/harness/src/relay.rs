@@ -25,7 +25,7 @@ pub struct RelayState {
     pub withheld: Option<String>,
     /// How many have had to.
     pub times_withheld: u32,
-    /// The next such request gets a reply with a wrong byte, and this is cleared.
+    /// The next such request gets a wrong byte in its body, or else its reply's, and this is cleared.
     pub damaged: Option<String>,
 }
 
@@ -57,6 +57,12 @@ impl Drop for Relay {
 
 fn connect(client: &TcpStream, server: &TcpStream, state: &Mutex<RelayState>) -> io::Result<()> {
     let is_to_be_damaged = AtomicBool::new(false);
+    let damage = |bytes: &mut [u8]| {
+        // Past any headers.
+        if bytes.len() > 2048 && is_to_be_damaged.swap(false, Relaxed) {
+            bytes[2048] ^= 1;
+        }
+    };
     let on_request = |bytes: &mut [u8]| {
         let head = String::from_utf8_lossy(&bytes[..bytes.len().min(256)]);
         let is_chosen = |part: &String| head.contains(part);
@@ -68,12 +74,7 @@ fn connect(client: &TcpStream, server: &TcpStream, state: &Mutex<RelayState>) ->
         }
         let is_chosen = lock(state).damaged.take_if(|part| is_chosen(part)).is_some();
         is_to_be_damaged.fetch_or(is_chosen, Relaxed);
-    };
-    let on_reply = |bytes: &mut [u8]| {
-        // Past any headers.
-        if bytes.len() > 2048 && is_to_be_damaged.swap(false, Relaxed) {
-            bytes[2048] ^= 1;
-        }
+        damage(bytes);
     };
     let pass = |mut from: &TcpStream, mut to: &TcpStream, look: &dyn Fn(&mut [u8])| {
         let mut buffer = vec![0; 1 << 18];
@@ -89,7 +90,7 @@ fn connect(client: &TcpStream, server: &TcpStream, state: &Mutex<RelayState>) ->
     client.set_nodelay(true).and_then(|()| server.set_nodelay(true))?;
     thread::scope(|scope| {
         scope.spawn(|| pass(client, server, &on_request));
-        pass(server, client, &on_reply);
+        pass(server, client, &damage);
     });
     Ok(())
 }

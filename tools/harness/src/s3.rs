@@ -1,4 +1,5 @@
-//! A real S3 server, SeaweedFS, on the loopback of a network namespace that leads nowhere.
+//! A real S3 server on the loopback of a network namespace that leads nowhere: s3s-fs, which starts
+//! at once, or SeaweedFS, which is quick enough to measure against.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -15,7 +16,7 @@ use crate::{Namespace, PATIENCE, Relay};
 
 const ADDRESS: &str = "127.0.0.1:8333";
 const RELAY_ADDRESS: &str = "127.0.0.1:8334";
-/// Its parts talk through sockets at fixed paths in /tmp, which two servers must not share. Its
+/// The parts of SeaweedFS talk through sockets at fixed paths in /tmp, which two servers must not share. Its
 /// program may lie there too, and so is opened first.
 const IN_OWN_TMP: &str =
     r#"exec 3<"$0" && mount --bind . /tmp && cd /tmp && exec /proc/self/fd/3 "$@""#;
@@ -29,27 +30,21 @@ pub struct S3Server {
     pub namespace: Namespace,
     /// Another way to it, on which requests can be counted and disturbed.
     pub relay: Relay,
-    weed: PathBuf,
+    program: PathBuf,
     folder: PathBuf,
     process: Option<Child>,
 }
 
 impl S3Server {
-    /// Starts `weed`, with its data in a new `folder`. It takes root.
-    pub fn start(weed: &Path, folder: PathBuf) -> Result<Self> {
+    /// Starts `program`, which is `s3s-fs` or `weed`, with its data in a new `folder`. It takes root.
+    pub fn start(program: &Path, folder: PathBuf) -> Result<Self> {
         fs::create_dir(&folder)?;
-        let credentials = [json!({"accessKey": KEY, "secretKey": SECRET})];
-        let identities = json!({"identities": [
-            {"name": KEY, "credentials": credentials, "actions": ["Read", "Write", "List"]},
-            {"name": "anonymous", "actions": ["Write:check"]},
-        ]});
-        fs::write(folder.join("s3.json"), identities.to_string())?;
         let namespace = Namespace::new()?;
         let relay = namespace.enter(|| {
             ensure!(Command::new("ip").args(["link", "set", "lo", "up"]).status()?.success());
             Relay::start(RELAY_ADDRESS, ADDRESS)
         })?;
-        let mut server = Self { namespace, relay, weed: weed.into(), folder, process: None };
+        let mut server = Self { namespace, relay, program: program.into(), folder, process: None };
         server.restart()?;
         Ok(server)
     }
@@ -77,33 +72,46 @@ impl S3Server {
     /// Starts it on the data that it had, and waits until it stores objects.
     pub fn restart(&mut self) -> Result<()> {
         self.kill();
-        let log = self.folder.join("log");
-        let mut command = Command::new("unshare");
-        command.args(["--mount", "sh", "-c", IN_OWN_TMP]).arg(&self.weed);
-        command.args(["server", "-dir=.", "-ip=127.0.0.1", "-master.telemetry=false"]);
-        command.args(["-master.peers=none", "-master.volumeSizeLimitMB=1024", "-volume.max=64"]);
-        command.args(["-s3", "-s3.config=s3.json", "-s3.port.iceberg=0"]);
+        let (log, is_weed) = (self.folder.join("log"), self.program.ends_with("weed"));
+        let mut command = if is_weed { self.weed()? } else { self.s3s_fs()? };
         command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         command.current_dir(&self.folder).stdin(Stdio::null()).stdout(Stdio::null());
         command.stderr(File::create(&log)?);
-        let spawn = || command.spawn().with_context(|| format!("cannot run {:?}", self.weed));
+        let spawn = || command.spawn().with_context(|| format!("cannot run {:?}", self.program));
         self.process = Some(self.namespace.enter(spawn)?);
 
         let deadline = Instant::now() + 2 * PATIENCE;
-        // A bucket is a folder to the filer. Storing an object shows that the rest has started.
-        let steps = [
-            ("8888", "POST", "/buckets/check/", 0),
-            ("8888", "POST", "/buckets/bucket/", 0),
-            ("8333", "PUT", "/check/it", 8192),
-        ];
-        for (port, method, path, len) in steps {
-            while !self.namespace.enter(|| request(port, method, path, len)).unwrap_or(false) {
-                let log = || fs::read_to_string(&log).unwrap_or_default();
-                ensure!(Instant::now() < deadline, "SeaweedFS did not start:\n{}", log());
-                sleep(Duration::from_millis(100));
-            }
+        let is_ready =
+            || if is_weed { set_up_weed() } else { Ok(TcpStream::connect(ADDRESS).is_ok()) };
+        while !self.namespace.enter(is_ready).unwrap_or(false) {
+            let log = || fs::read_to_string(&log).unwrap_or_default();
+            ensure!(Instant::now() < deadline, "{:?} did not start:\n{}", self.program, log());
+            sleep(Duration::from_millis(50));
         }
         Ok(())
+    }
+
+    fn s3s_fs(&self) -> Result<Command> {
+        fs::create_dir_all(self.folder.join("bucket"))?;
+        let mut command = Command::new(&self.program);
+        command.args(["--host=127.0.0.1", "--port=8333"]);
+        command.args(["--access-key", KEY, "--secret-key", SECRET, "."]);
+        Ok(command)
+    }
+
+    fn weed(&self) -> Result<Command> {
+        let credentials = [json!({"accessKey": KEY, "secretKey": SECRET})];
+        let identities = json!({"identities": [
+            {"name": KEY, "credentials": credentials, "actions": ["Read", "Write", "List"]},
+            {"name": "anonymous", "actions": ["Write:check"]},
+        ]});
+        fs::write(self.folder.join("s3.json"), identities.to_string())?;
+        let mut command = Command::new("unshare");
+        command.args(["--mount", "sh", "-c", IN_OWN_TMP]).arg(&self.program);
+        command.args(["server", "-dir=.", "-ip=127.0.0.1", "-master.telemetry=false"]);
+        command.args(["-master.peers=none", "-master.volumeSizeLimitMB=1024", "-volume.max=64"]);
+        command.args(["-s3", "-s3.config=s3.json", "-s3.port.iceberg=0"]);
+        Ok(command)
     }
 }
 
@@ -111,6 +119,13 @@ impl Drop for S3Server {
     fn drop(&mut self) {
         self.kill();
     }
+}
+
+/// A bucket is a folder to the filer. Storing an object shows that the rest has started.
+fn set_up_weed() -> Result<bool> {
+    Ok(request("8888", "POST", "/buckets/check/", 0)?
+        && request("8888", "POST", "/buckets/bucket/", 0)?
+        && request("8333", "PUT", "/check/it", 8192)?)
 }
 
 /// Says whether it succeeded, or had been done before.
