@@ -104,7 +104,8 @@ mod tests {
     fn what_could_lead_elsewhere_is_refused() {
         let buckets = ["s3://b", "s3://b/", "s3:///x", "s3://u@h/x", "s3://../x", "s3://b/../x"];
         let others = ["s3://b/calve-chunks/x", "file://host/x", "file:///a/", "gs://b/x", "x"];
-        for text in buckets.into_iter().chain(others) {
+        let long = format!("s3://b/{}", "x".repeat(MAX_NAME_LEN + 1));
+        for text in buckets.into_iter().chain(others).chain([&*long]) {
             assert!(text.parse::<Location>().is_err(), "{text}");
         }
     }

@@ -126,3 +126,19 @@ impl Fields for [u8] {
         self[offset..][..bytes.len()].copy_from_slice(bytes);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tree::Node;
+
+    #[test]
+    fn a_file_has_no_more_links_than_linux_allows() {
+        let mut tree = Tree::new(u64::MAX);
+        tree.insert(b"0", Node { attributes: Default::default(), kind: Kind::Fifo }).unwrap();
+        (1..MAX_LINKS).for_each(|name| tree.hard_link(name.to_string().as_bytes(), b"0").unwrap());
+        assert!(number(&tree).is_ok());
+        tree.hard_link(b"last", b"0").unwrap();
+        assert!(number(&tree).err().unwrap().to_string().contains("65000 hard links"));
+    }
+}

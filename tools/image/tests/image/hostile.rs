@@ -83,6 +83,9 @@ fn limits_are_enforced() {
         assert_fails!(bench.convert(&archive.end()), TooLarge, words);
     }
 
+    let zstd_with_a_window_of_256_mib = b"\x28\xb5\x2f\xfd\0\x90\x01\0\0";
+    assert_fails!(bench.convert(zstd_with_a_window_of_256_mib), Invalid, "memory");
+
     bench.options.max_entries = 3;
     bench.options.max_unpacked_bytes = 100_000;
     assert_fails!(bench.convert(&Tar::new().file("a/b/c/d", "").end()), TooLarge, "3 entries");

@@ -8,6 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use super::Objects;
+use crate::error::Retry;
 use crate::parallel::TRANSFERS;
 use crate::{Error, Result};
 
@@ -34,9 +35,15 @@ impl Watched {
         }
         let (objects, own_key) = (self.objects.clone(), key.to_owned());
         let (sender, outcome) = mpsc::sync_channel(1);
-        thread::Builder::new()
-            .spawn(move || drop(sender.send(call(&*objects, &own_key))))
-            .map_err(|cause| Error::new(format!("cannot start a thread: {cause}")))?;
+        let work = move || {
+            let outcome = call(&*objects, &own_key);
+            // The caller's next attempt must not count this one.
+            drop(objects);
+            let _ = sender.send(outcome);
+        };
+        thread::Builder::new().spawn(work).map_err(|cause| {
+            Error::new(format!("cannot start a thread: {cause}")).retry(Retry::Briefly)
+        })?;
         outcome.recv_timeout(self.limit).map_err(|_| too_slow(key))?
     }
 }
