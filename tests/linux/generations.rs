@@ -1,14 +1,14 @@
 //! A line of clones, each snapshotted at a random instant while all its devices are busy.
 
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use calve_tests::disks::flatten;
+use calve_tests::needs::sized;
 use calve_tests::prelude::*;
 
 use crate::guest::{self, Site};
 
-const GENERATIONS: u32 = 20;
 const PROGRESS_BYTES: u64 = 64 << 10;
 
 /// The console's output through all generations.
@@ -45,8 +45,9 @@ impl Transcript {
 }
 
 #[test]
-fn twenty_generations_under_load_lose_nothing_and_leave_a_clean_disk() -> Result<()> {
+fn generations_under_load_lose_nothing_and_leave_a_clean_disk() -> Result<()> {
     require!(StandardKvm, SmallKernel, Root);
+    let (generations, began) = (sized(3, 200), Instant::now());
     let (mut site, mut transcript) = (Site::new()?, Transcript::default());
     let mut rng = fastrand::Rng::with_seed(1);
     let overlay = site.scratch.path("last.qcow2");
@@ -55,12 +56,12 @@ fn twenty_generations_under_load_lose_nothing_and_leave_a_clean_disk() -> Result
 
     // One TCP connection lasts through them all. Vsock connections end with their monitor.
     let mut tcp = site.tcp_echoes()?;
-    for generation in 0..=GENERATIONS {
+    for generation in 0..=generations {
         let context = || format!("generation {generation}");
         let vsock = site.vsock_echoes()?.await_more(PROGRESS_BYTES).with_context(context)?;
         tcp = tcp.await_more(PROGRESS_BYTES).with_context(context)?;
         transcript.await_progress(&mut vm).with_context(context)?;
-        if generation == GENERATIONS {
+        if generation == generations {
             break;
         }
 
@@ -70,10 +71,10 @@ fn twenty_generations_under_load_lose_nothing_and_leave_a_clean_disk() -> Result
         drop(vm);
         vsock.await_end().with_context(context)?;
 
-        let kept = (generation + 1 == GENERATIONS).then_some(&overlay);
+        let kept = (generation + 1 == generations).then_some(&overlay);
         let drives = json!({"drive_overrides": [{"drive_id": "root", "overlay_path": kept}]});
         vm = site.restore(&snapshot, drives)?;
-        // The clone has it mapped, and twenty of them would fill a small /tmp.
+        // The clone has it mapped, and many of them would fill a small /tmp.
         fs::remove_file(snapshot.memory)?;
     }
 
@@ -83,7 +84,8 @@ fn twenty_generations_under_load_lose_nothing_and_leave_a_clean_disk() -> Result
         Ok(transcript.0.ends_with("done\r\n"))
     })
     .with_context(|| transcript.0.clone())?;
-    assert!(transcript.counts()[0] > GENERATIONS.into());
+    assert!(transcript.counts()[0] > generations);
+    println!("{generations} restores of Linux under load in {:.0?}", began.elapsed());
     guest::assert_no_complaints(&mut vm)?;
     guest::power_off(vm)?;
     guest::check_file_system(&flatten(&overlay)?)

@@ -61,6 +61,11 @@ pub fn is_lab() -> bool {
     env::var_os("CALVE_LAB").is_some()
 }
 
+/// Chooses how often to repeat something: a little, unless `CALVE_TEST_THOROUGH` is 1.
+pub fn sized<T>(usual: T, thorough: T) -> T {
+    if env::var("CALVE_TEST_THOROUGH").as_deref() == Ok("1") { thorough } else { usual }
+}
+
 impl Need {
     fn lack(self) -> Option<&'static str> {
         let (is_met, lack) = match self {
