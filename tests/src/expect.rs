@@ -1,18 +1,18 @@
 //! Assertions, and waiting for a condition.
 
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use calve_harness::{PATIENCE, Vm};
+use calve_harness::{PATIENCE, Vm, polling_pause};
 use serde_json::Value;
 
 /// Waits until `condition` holds. `what` completes "waiting until".
 pub fn eventually(what: &str, mut condition: impl FnMut() -> Result<bool>) -> Result<()> {
-    let deadline = Instant::now() + PATIENCE;
+    let began = Instant::now();
     while !condition().with_context(|| format!("while waiting until {what}"))? {
-        ensure!(Instant::now() < deadline, "gave up waiting until {what}");
-        sleep(Duration::from_millis(2));
+        ensure!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
+        sleep(polling_pause(began));
     }
     Ok(())
 }

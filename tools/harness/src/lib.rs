@@ -28,7 +28,7 @@ mod tap;
 mod vm;
 pub mod vsock;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use api::Snapshot;
 pub use http::{Connection, Reply};
@@ -41,3 +41,8 @@ pub use vm::{Console, Vm};
 
 /// How long to wait for anything: enough for a busy machine that emulates its KVM.
 pub const PATIENCE: Duration = Duration::from_secs(300);
+
+/// How long to pause between two looks. It grows, because in the lab each look costs the guest dearly.
+pub fn polling_pause(began: Instant) -> Duration {
+    (began.elapsed() / 8).clamp(Duration::from_millis(2), Duration::from_millis(500))
+}

@@ -13,7 +13,7 @@ use calve_probe::Probe;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::cgroup::Cgroup;
-use crate::{Connection, Jail, PATIENCE};
+use crate::{Connection, Jail, PATIENCE, polling_pause};
 
 /// Short, because the wait for the socket is part of what benchmarks time.
 const CONNECT_INTERVAL: Duration = Duration::from_micros(50);
@@ -136,13 +136,13 @@ impl Vm {
 
     /// Waits for the child to exit by itself.
     pub fn wait(&mut self, patience: Duration) -> Result<ExitStatus> {
-        let deadline = Instant::now() + patience;
+        let began = Instant::now();
         loop {
             if let Some(status) = self.child.try_wait()? {
                 return Ok(status);
             }
-            ensure!(Instant::now() < deadline, "the monitor still runs after {patience:?}");
-            sleep(Duration::from_millis(1));
+            ensure!(began.elapsed() < patience, "the monitor still runs after {patience:?}");
+            sleep(polling_pause(began));
         }
     }
 
