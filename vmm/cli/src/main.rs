@@ -14,7 +14,6 @@ mod progress;
 mod seccomp;
 mod share;
 mod signals;
-
 mod status;
 mod stores;
 mod tail;

@@ -14,6 +14,7 @@ mod flatten;
 mod fork;
 mod inspect;
 mod logs;
+mod manuals;
 mod ps;
 mod pull;
 mod push;
@@ -66,6 +67,10 @@ enum Command {
         shell: clap_complete::Shell,
     },
     #[command(hide = true)]
+    ManPages {
+        folder: std::path::PathBuf,
+    },
+    #[command(hide = true)]
     TryJail(try_jail::Args),
     #[command(hide = true)]
     ServePages(serve_pages::Args),
@@ -103,20 +108,14 @@ pub(crate) fn run() -> u8 {
         Command::Disk(command) => disk::run(command),
         Command::Demo(args) => demo::run(&args),
         Command::Doctor => doctor::run(),
-        Command::Completions { shell } => completions(shell),
+        Command::Completions { shell } => manuals::completions(&Command::command(), shell),
+        Command::ManPages { folder } => manuals::man_pages(Command::command(), &folder),
         Command::TryJail(args) => try_jail::run(&args),
     };
     result.unwrap_or_else(|error| {
         report(&error);
         if runs_command { status::of_run_error(&error) } else { status::of_error(&error) }
     })
-}
-
-fn completions(shell: clap_complete::Shell) -> Result<u8> {
-    let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Command::command(), "calve", &mut script);
-    std::io::Write::write_all(&mut std::io::stdout(), &script)?;
-    Ok(status::SUCCESS)
 }
 
 fn open_sandbox(name: &str) -> Result<Sandbox> {

@@ -1,0 +1,28 @@
+//! `calve completions`, and the man pages of the release archive.
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use clap_complete::Shell;
+
+use crate::status;
+
+/// Completions would offer even those that `--help` hides.
+fn offered(calve: &clap::Command) -> clap::Command {
+    let shown = calve.get_subcommands().filter(|subcommand| !subcommand.is_hide_set());
+    clap::Command::new("calve").subcommands(shown.cloned())
+}
+
+pub(super) fn completions(calve: &clap::Command, shell: Shell) -> Result<u8> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut offered(calve), "calve", &mut script);
+    io::stdout().write_all(&script)?;
+    Ok(status::SUCCESS)
+}
+
+pub(super) fn man_pages(calve: clap::Command, folder: &Path) -> Result<u8> {
+    clap_mangen::generate_to(calve, folder)
+        .with_context(|| format!("cannot write to {folder:?}"))?;
+    Ok(status::SUCCESS)
+}
