@@ -112,7 +112,7 @@ fn parse(request: &[u8]) -> core::result::Result<Request, Truncated> {
             }
             Request::Exec(line)
         }
-        kind::FREEZE | kind::THAW | kind::ATTACH => Request::NothingToDo,
+        kind::FREEZE | kind::THAW | kind::ATTACH | kind::MOUNT => Request::NothingToDo,
         _ => Request::Unsupported,
     })
 }

@@ -39,6 +39,7 @@ impl Events {
     pub const ENTROPY: Self = Self(1 << 6);
     pub const BALLOON: Self = Self(1 << 7);
     pub const PMEM: Self = Self(1 << 12);
+    pub const SHARE: Self = Self(1 << 13);
     pub const SPURIOUS: Self = Self(1 << 15);
 
     /// The vector of a single source.

@@ -78,6 +78,8 @@ pub fn run(drivers: &mut Drivers, boot: BootInfo, name: &[u8], arguments: &[u64]
 
         (b"pmem-flush", []) => drivers.pmem(boot)?.flush()?,
 
+        (b"share-call", &[request, reply]) => drivers.share(boot)?.call(request, reply)?,
+
         (b"balloon-inflate", &[mib]) => {
             let balloon = drivers.balloon(boot)?;
             let pages = balloon.pages.saturating_add(mib.saturating_mul(PAGES_PER_MIB));

@@ -10,6 +10,7 @@ mod net;
 mod pci;
 mod pmem;
 mod queue;
+mod share;
 mod transport;
 mod vsock;
 
@@ -19,6 +20,7 @@ use dma::{Buffer, Pool};
 use entropy::Entropy;
 use net::Net;
 use pmem::Pmem;
+use share::Share;
 use transport::Device;
 pub use vsock::Ports;
 use vsock::{Service, Vsock};
@@ -37,6 +39,7 @@ pub struct Drivers {
     disk_data: Option<Buffer>,
     entropy: Option<Entropy>,
     pmem: Option<Pmem>,
+    share: Option<Share>,
     pub background: Background,
 }
 
@@ -98,6 +101,7 @@ impl Drivers {
             disk_data: None,
             entropy: None,
             pmem: None,
+            share: None,
             background: Background { net: None, vsock: None, balloon: None },
         }
     }
@@ -163,6 +167,10 @@ impl Drivers {
 
     fn pmem(&mut self, boot: BootInfo) -> Result<&mut Pmem> {
         once(&mut self.pmem, || Pmem::new(Device::find(boot, pmem::ID, 0)?, &mut self.pool))
+    }
+
+    fn share(&mut self, boot: BootInfo) -> Result<&mut Share> {
+        once(&mut self.share, || Share::new(Device::find(boot, share::ID, 0)?, &mut self.pool))
     }
 
     fn balloon(&mut self, boot: BootInfo) -> Result<&mut Balloon> {
