@@ -1,10 +1,38 @@
-//! Compiles the program that Linux guests run. It is static, since they have no libraries.
+//! Compiles the program that Linux guests run, and builds the manual into the tests.
 
-use std::env;
 use std::path::Path;
 use std::process::Command;
+use std::{env, fs, io};
 
-fn main() {
+fn main() -> io::Result<()> {
+    compile_workload();
+    embed_manual()
+}
+
+/// The lab may not see the pages.
+fn embed_manual() -> io::Result<()> {
+    println!("cargo::rerun-if-changed=../README.md");
+    println!("cargo::rerun-if-changed=../docs");
+    let mut pages = vec![("README.md".into(), fs::read_to_string("../README.md")?)];
+    for entry in fs::read_dir("../docs")? {
+        let name = entry?.file_name().to_string_lossy().into_owned();
+        if name.ends_with(".md") {
+            pages.push((name.clone(), fs::read_to_string(format!("../docs/{name}"))?));
+        }
+    }
+    pages.sort();
+    let out = env::var("OUT_DIR").expect("Cargo sets it");
+    for (name, text) in &pages {
+        // A page's first block of Rust, as an expression.
+        if let Some(code) = text.split("\n```rust\n").nth(1).and_then(|it| it.split("```").next()) {
+            fs::write(format!("{out}/{name}.rs"), format!("{{\n{code}}}"))?;
+        }
+    }
+    fs::write(format!("{out}/pages.rs"), format!("&{pages:?}"))
+}
+
+/// It is static, since guests have no libraries.
+fn compile_workload() {
     println!("cargo::rerun-if-changed=guest");
     let variable = |name| env::var_os(name).expect("Cargo sets it");
     let codegen = ["opt-level=2", "panic=abort", "strip=symbols", "target-feature=+crt-static"];
