@@ -7,6 +7,7 @@ mod devices;
 mod generations;
 mod guest;
 mod lab_only;
+mod manual;
 mod metadata;
 mod run;
 mod sandboxes;

@@ -25,6 +25,7 @@ mod jailer;
 mod kernels;
 mod library;
 mod logging;
+mod manual;
 mod memory_file;
 mod metadata;
 mod metrics;

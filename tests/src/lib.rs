@@ -27,6 +27,7 @@ pub mod initramfs;
 pub mod inject;
 pub mod jail;
 pub mod linux;
+pub mod manual;
 pub mod mounts;
 pub mod needs;
 pub mod network;

@@ -4,7 +4,6 @@ mod exec;
 mod forks;
 mod network;
 pub(crate) mod python;
-mod readme;
 mod sources;
 mod stores;
 pub(crate) mod unprivileged;
