@@ -4,11 +4,10 @@ use std::os::unix::fs::MetadataExt;
 
 use calve_tests::desk::{Desk, NOBODY};
 use calve_tests::linux::{kernel, small_kernel};
+use calve_tests::manual::example;
 use calve_tests::prelude::*;
 
 use crate::sandboxes::unprivileged::with_subordinate_ids;
-
-const MANUAL: &str = include_str!("../../docs/kernels.md");
 
 /// Its `bzImage` is the small kernel, away from all that tells how it was built.
 fn desk() -> Result<Desk> {
@@ -111,7 +110,6 @@ fn a_build_tree_with_the_drivers_of_defconfig_boots_and_clones() -> Result<()> {
 #[test]
 fn the_manuals_bisection_finds_the_commit() -> Result<()> {
     require!(StandardKvm, SmallKernel);
-    let block = || MANUAL.split_once("## Bisect")?.1.split_once("```sh\n")?.1.split("```").next();
     let desk = Desk::new()?;
     desk.sh(&format!(
         r#"mkdir tests linux; cp {:?} vmlinux
@@ -127,7 +125,7 @@ fn the_manuals_bisection_finds_the_commit() -> Result<()> {
         commit culprit "$bad"; commit later "$bad""#,
         small_kernel()?.with_file_name("vmlinux")
     ))?;
-    let recipe = block().context("it has no such block")?.replace("60s", "10m");
+    let recipe = example("kernels.md#bisecting")?.replace("60s", "10m");
     let found =
         desk.sh(&format!("cd linux; {{ {recipe} }} >&2; git log -1 --format=%s bisect/bad"))?;
     assert_eq!(found, "culprit");
