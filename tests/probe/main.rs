@@ -3,6 +3,7 @@
 mod api;
 mod boot;
 mod cgroups;
+mod compatibility;
 mod config_file;
 mod confinement;
 mod console;

@@ -1,0 +1,88 @@
+//! What each release stored, in `resources/golden/RELEASE`, still opens and runs.
+//!
+//! `files.tar.xz` has a folder for each case, and `CASE.txt` has what its guest must answer. Those
+//! guests never change, so nothing that reads them may rely on today's probe.
+
+mod baseline;
+mod make;
+mod prove;
+mod versions;
+
+use std::path::PathBuf;
+
+use calve_tests::desk::Desk;
+use calve_tests::prelude::*;
+use calve_tests::scratch::names_in;
+
+use super::{in_checkout, updated_folder};
+
+/// One release's files, unpacked on a desk.
+struct Release {
+    folder: PathBuf,
+    desk: Desk,
+}
+
+impl Release {
+    fn open(folder: PathBuf) -> Result<Self> {
+        let desk = Desk::new()?;
+        desk.command("tar").arg("-xJf").arg(folder.join("files.tar.xz")).exits_with(0)?;
+        Ok(Self { folder, desk })
+    }
+
+    fn all() -> Result<Vec<Self>> {
+        let top = in_checkout("resources/golden");
+        let names = names_in(&top)?;
+        assert!(!names.is_empty());
+        names.iter().map(|name| Self::open(top.join(name))).collect()
+    }
+
+    fn json(&self, path: &str) -> Result<Value> {
+        Ok(serde_json::from_slice(&fs::read(self.desk.scratch.path(path))?)?)
+    }
+}
+
+fn in_every_release(prove: fn(&Release) -> Result<()>) -> Result<()> {
+    let named = |release: &Release| prove(release).with_context(|| format!("{:?}", release.folder));
+    Release::all()?.iter().try_for_each(named)
+}
+
+#[test]
+fn loose_snapshots_restore_with_every_device() -> Result<()> {
+    require!(Kvm, Root);
+    in_every_release(prove::loose_snapshots)
+}
+
+#[test]
+fn a_sandboxs_snapshot_its_diff_and_its_store_are_cloned() -> Result<()> {
+    require!(Kvm, Root);
+    in_every_release(prove::sandboxes)
+}
+
+#[test]
+fn a_config_file_boots_from_a_base_a_layer_and_an_overlay() -> Result<()> {
+    require!(Kvm);
+    in_every_release(prove::layers)
+}
+
+#[test]
+fn every_section_in_the_source_is_in_a_golden_file() -> Result<()> {
+    versions::assert_are_golden(&versions::of_sections_in_source()?)
+}
+
+/// `tools/records/update --golden` keeps what this makes.
+#[test]
+fn new_golden_files_pass_the_same_proofs_and_have_no_new_version() -> Result<()> {
+    require!(Kvm, Root);
+    let (scratch, kept) = (Scratch::new()?, updated_folder("golden")?);
+    let folder = kept.clone().unwrap_or(scratch.path(""));
+    make::release(&folder)?;
+    let release = Release::open(folder)?;
+    prove::loose_snapshots(&release)?;
+    prove::sandboxes(&release)?;
+    prove::layers(&release)?;
+    let written = versions::of_files(&release)?;
+    let in_source = versions::of_sections_in_source()?;
+    let unseen = written.iter().find(|it| it.starts_with("section") && !in_source.contains(*it));
+    assert_eq!(unseen, None, "the search of the source has missed it");
+    kept.map_or_else(|| versions::assert_are_golden(&written), |_| Ok(()))
+}

@@ -1,0 +1,158 @@
+//! Opens golden files with this calve, and has their guests show that nothing was lost.
+
+use std::io::{Read, Write};
+use std::process::Command;
+
+use calve_harness::{Namespace, Tap, vsock};
+use calve_tests::desk::Desk;
+use calve_tests::prelude::*;
+
+use super::Release;
+
+/// A golden guest with a network sends this frame's payload back, as it does all on this port.
+const FRAME: &[u8] = b"\xff\xff\xff\xff\xff\xff\x06\0\0\0\0\x01\x88\xb5\
+    a payload that is long enough for any wire to take";
+pub(super) const ECHO_PORT: u32 = 7;
+
+pub(super) fn loose_snapshots(release: &Release) -> Result<()> {
+    for case in ["mmio", "pci", "firmware"] {
+        loose_snapshot(release, case).context(case)?;
+    }
+    Ok(())
+}
+
+fn loose_snapshot(release: &Release, case: &str) -> Result<()> {
+    let (desk, namespace) = (&release.desk, Namespace::new()?);
+    let tap = Tap::new(&namespace, "tap0")?;
+    let mut vm = namespace.enter(|| desk.scratch.monitor_from(calve_in(desk, case)))?;
+    if let Err(refusal) = vm.load(&Snapshot::in_folder("")) {
+        return release.excuse(case, &format!("{refusal:#}"));
+    }
+    if case == "firmware" {
+        return release.question(case, |command| vm.ask(command));
+    }
+    assert_holds(&vm.get("/vm/config")?, &release.json(&format!("{case}/config.json"))?);
+    release.question(case, |command| vm.ask(command))?;
+
+    let mut buffer = [0; 128];
+    tap.send(FRAME)?;
+    assert_eq!(tap.receive(&mut buffer)?[12..], FRAME[12..]);
+    let mut stream = vsock::connect(desk.scratch.path(case).join("vsock"), ECHO_PORT)?;
+    stream.write_all(FRAME)?;
+    stream.read_exact(&mut buffer[..FRAME.len()])?;
+    assert_eq!(&buffer[..FRAME.len()], FRAME);
+    assert_eq!(vm.get("/balloon/statistics")?["actual_mib"], 1);
+    Ok(())
+}
+
+pub(super) fn sandboxes(release: &Release) -> Result<()> {
+    let desk = &release.desk;
+    desk.sh("calve cpu maker.cpu; calve verify diff; calve flatten diff -o flat
+        calve pull file://$PWD/store/name -o pulled
+        cmp flat/memory pulled/memory; calve verify pulled")?;
+    let description: Value = serde_json::from_str(&desk.sh("calve inspect pulled --json")?)?;
+    assert!(description["working_set"]["written_bytes"].as_u64() > Some(0), "{description}");
+
+    let clone = |source| format!("calve clone {source} -d --name $TAG --share share:/data 2>&1");
+    for (source, case) in [("base", "base"), ("file://$PWD/store/name", "diff"), ("diff", "diff")] {
+        desk.sh("calve rm --all")?;
+        if let Err(refusal) = desk.sh(&clone(source)) {
+            release.excuse(source, &format!("{refusal:#}"))?;
+            continue;
+        }
+        release.question(case, |command| exec(desk, command)).context(source)?;
+    }
+    if desk.ps()?.is_empty() {
+        return Ok(());
+    }
+    // An old snapshot can be the parent of a new diff, which inherits its defaults.
+    desk.sh("calve snapshot $TAG -o next --parent diff
+        calve clone next --share share:/data -- ping")?;
+    let [old, new] = ["diff", "next"].map(|it| release.json(&format!("{it}/sandbox.json")));
+    assert_holds(&new?["defaults"], &old?["defaults"]);
+    Ok(())
+}
+
+/// This one boots, so every host can run it.
+pub(super) fn layers(release: &Release) -> Result<()> {
+    let mut vm = boot_layers(&release.desk)?;
+    release.question("layers", |command| vm.ask(command))
+}
+
+pub(super) fn boot_layers(desk: &Desk) -> Result<Vm> {
+    let mut command = calve_in(desk, "layers");
+    let mut vm = Vm::spawn(command.args(["--no-api", "--config-file", "vm.json"]), "no API")?;
+    vm.answer().map(|_| vm)
+}
+
+/// All paths in a case are relative to its folder.
+pub(super) fn calve_in(desk: &Desk, case: &str) -> Command {
+    let mut command = desk.command("calve");
+    command.current_dir(desk.scratch.path(case));
+    command
+}
+
+/// Asks the guest of the desk's sandbox.
+pub(super) fn exec(desk: &Desk, command: &str) -> Result<u64> {
+    let output = desk.command("calve").args(["exec", &desk.tag, "--", command]).exits_with(0)?;
+    let (_, answer) = output.stdout.rsplit_once("= ").context("there is no answer")?;
+    Ok(u64::from_str_radix(answer.trim_end(), 16)?)
+}
+
+/// A later release may have more fields.
+fn assert_holds(new: &Value, old: &Value) {
+    match old {
+        Value::Object(fields) => fields.iter().for_each(|(key, old)| assert_holds(&new[key], old)),
+        Value::Array(items) => {
+            assert_eq!(new.as_array().map(Vec::len), Some(items.len()), "{new} was {old}");
+            items.iter().enumerate().for_each(|(index, old)| assert_holds(&new[index], old));
+        }
+        _ => assert_eq!(new, old),
+    }
+}
+
+impl Release {
+    /// Goes through a case's lines, each `COMMAND = HEX` or `COMMAND changes`.
+    fn question(&self, case: &str, mut ask: impl FnMut(&str) -> Result<u64>) -> Result<()> {
+        for line in fs::read_to_string(self.folder.join(format!("{case}.txt")))?.lines() {
+            if let Some(command) = line.strip_suffix(" changes") {
+                let first = ask(command)?;
+                eventually(line, || Ok(ask(command)? != first))?;
+            } else {
+                let (command, _) = line.split_once(" = ").context(line.to_owned())?;
+                let answer = format!("{command} = {:x}", ask(command)?);
+                assert_eq!(answer, line, "in {case} of {:?}", self.folder);
+            }
+        }
+        Ok(())
+    }
+
+    /// Passes a refusal only if it names a way in which this host falls short of the one that made
+    /// the files. A host is checked once every section has been decoded.
+    fn excuse(&self, case: &str, refusal: &str) -> Result<()> {
+        self.desk.sh("calve cpu --json >here.cpu")?;
+        let (maker, here) = (self.json("maker.cpu")?, self.json("here.cpu")?);
+        let mut lacks = Vec::new();
+        if maker["vendor"] != here["vendor"] {
+            lacks.extend(maker["vendor"].as_str());
+        }
+        if maker["tsc_khz"] != here["tsc_khz"] && here["can_scale_tsc"] == false {
+            lacks.push("TSC");
+        }
+        let has = |name: &str| {
+            here["features"].as_array().is_some_and(|all| all.contains(&name.into()))
+                && here["details"][name] == maker["details"][name]
+        };
+        let features = maker["features"].as_array().into_iter().flatten();
+        lacks.extend(features.filter_map(Value::as_str).filter(|name| !has(name)));
+
+        let (_, why) = refusal.split_once("this host cannot").unwrap_or_default();
+        let mut words = why.split(|it: char| !it.is_alphanumeric() && !"_.".contains(it));
+        anyhow::ensure!(words.any(|word| lacks.contains(&word)), "{refusal}");
+        // Unlike `eprintln!`, this is shown for a test that passes.
+        let why = why.split(['\n', '\\', '"']).next().unwrap_or_default();
+        let line =
+            format!("\nDECODED BUT NOT RUN {case} of {:?}: this host cannot{why}\n", self.folder);
+        Ok(std::io::stderr().write_all(line.as_bytes())?)
+    }
+}

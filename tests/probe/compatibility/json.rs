@@ -1,0 +1,124 @@
+//! The keys and types of the JSON that real runs print.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use calve_harness::Namespace;
+use calve_tests::desk::Desk;
+use calve_tests::prelude::*;
+use calve_tests::state_file::StateFile;
+
+use super::{assert_is_as_recorded, commands};
+
+/// Objects whose keys are data.
+const MAPS: [&str; 1] = [".details"];
+
+/// Between them, each command's runs give every type that the probe guest can bring about.
+const RUNS: [(&str, &str); 6] = [
+    (
+        "calve clone",
+        "calve clone snap --json -- ping; calve clone snap --json -d
+        ! calve clone foreign --json -- ping",
+    ),
+    ("calve cpu", "calve cpu --json; calve cpu poor.cpu --json"),
+    ("calve demo", "calve demo -n 1 --json"),
+    (
+        "calve fork",
+        "calve fork tapped --json -- ping; calve fork tapped --json -d
+        ! calve fork tapped --json --name tapped -- ping",
+    ),
+    ("calve inspect", "calve inspect diff --json; calve inspect foreign --json"),
+    ("calve ps", "calve ps --json"),
+];
+
+/// The types that were seen at each path, which is written as `jq` takes it.
+#[derive(Default)]
+struct Shape(BTreeMap<String, BTreeSet<&'static str>>);
+
+impl Shape {
+    fn of(lines: &str) -> Result<Self> {
+        let mut shape = Self::default();
+        for line in lines.lines() {
+            shape.add("", &serde_json::from_str(line).context(line.to_owned())?);
+        }
+        Ok(shape)
+    }
+
+    fn add(&mut self, path: &str, value: &Value) {
+        let kind = match value {
+            Value::Null => "null",
+            Value::Bool(_) => "boolean",
+            Value::Number(number) if number.is_f64() => "number",
+            Value::Number(_) => "integer",
+            Value::String(_) => "string",
+            Value::Array(items) => {
+                items.iter().for_each(|item| self.add(&format!("{path}[]"), item));
+                "array"
+            }
+            Value::Object(fields) => {
+                let is_map = MAPS.iter().any(|name| path.ends_with(name));
+                for (key, field) in fields {
+                    let step = if is_map { "[]".into() } else { format!(".{key}") };
+                    self.add(&format!("{path}{step}"), field);
+                }
+                "object"
+            }
+        };
+        self.0.entry(path.into()).or_default().insert(kind);
+    }
+
+    fn to_text(&self) -> String {
+        let line = |(path, kinds): (&String, &BTreeSet<_>)| {
+            let kinds = Vec::from_iter(kinds.iter().copied()).join(" or ");
+            format!("    .{}: {kinds}\n", path.trim_start_matches('.'))
+        };
+        self.0.iter().map(line).collect()
+    }
+}
+
+/// Sandboxes in each state, a diff with a working set, and a snapshot that no host can run.
+fn furnished_desk() -> Result<Desk> {
+    let desk = Desk::with_snapshot()?;
+    desk.sh("calve run -d --name tapped --kernel probe --mem 32M --net tap
+        calve clone snap -d --name stopped
+        calve snapshot stopped -o diff --parent snap; calve record diff -- ping
+        ! calve exec stopped -- poweroff
+        cp -r snap foreign; rm foreign/state
+        printf 'Vendor X\\nFeatures fpu\\nDetails avx=256@576\\n' >poor.cpu")?;
+    let mut state = StateFile::read(&desk.scratch.path("snap/state"))?;
+    let cpu = &mut state.section("x86cpu")?.payload;
+    // This also changes the model that it last ran on, which has the first bytes.
+    let vendor = cpu.windows(12).position(|text| text.iter().all(u8::is_ascii_alphabetic));
+    for at in [1, vendor.context("it names no vendor")?] {
+        cpu[at] ^= 1;
+    }
+    desk.scratch.file("foreign/state", state.to_bytes())?;
+    eventually("it has stopped", || Ok(desk.info("stopped")?["pid"].is_null()))?;
+    Ok(desk)
+}
+
+#[test]
+fn the_json_of_every_command_is_as_recorded() -> Result<()> {
+    require!(Kvm, Root);
+    assert_eq!(commands::with_json()?, RUNS.map(|(command, _)| command), "each needs its runs");
+    let (desk, mut entries) = (furnished_desk()?, Vec::new());
+    for (command, script) in RUNS {
+        entries.push(format!("{command} --json\n{}", Shape::of(&desk.sh(script)?)?.to_text()));
+    }
+    assert_is_as_recorded("json.txt", &entries.join("\n"))
+}
+
+#[test]
+fn the_metrics_are_as_recorded() -> Result<()> {
+    require!(Kvm, Root);
+    let scratch = Scratch::new()?;
+    let (image, metrics) = (scratch.file("image", [0; 4096])?, scratch.path("metrics"));
+    let mut vm = Namespace::new()?.enter(|| scratch.monitor())?;
+    vm.put("/metrics", json!({"metrics_path": metrics}))?;
+    vm.attach_drive("ID", &image)?;
+    vm.put("/network-interfaces/ID", json!({"iface_id": "ID", "host_dev_name": "tap0"}))?;
+    vm.put("/pmem/ID", json!({"id": "ID", "path_on_host": image}))?;
+    vm.boot(scratch.probe_kernel()?, 1, 32)?;
+    vm.put("/actions", json!({"action_type": "FlushMetrics"}))?;
+    let shape = Shape::of(&fs::read_to_string(metrics)?)?;
+    assert_is_as_recorded("metrics.txt", &format!("A line of metrics\n{}", shape.to_text()))
+}

@@ -1,0 +1,38 @@
+//! The promises of `docs/compatibility.md`, against what is checked in under `resources`.
+
+mod commands;
+mod golden;
+mod json;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use calve_tests::prelude::*;
+
+fn in_checkout(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(path)
+}
+
+/// Where `tools/records/update` wants the new files of this kind, if it is running.
+fn updated_folder(kind: &str) -> Result<Option<PathBuf>> {
+    let folder = std::env::var_os("CALVE_TEST_RECORDS").map(|top| Path::new(&top).join(kind));
+    folder.iter().try_for_each(fs::create_dir_all)?;
+    Ok(folder)
+}
+
+/// Compares an interface with its record.
+fn assert_is_as_recorded(name: &str, text: &str) -> Result<()> {
+    if let Some(folder) = updated_folder("interfaces")? {
+        return Ok(fs::write(folder.join(name), text)?);
+    }
+    let (scratch, mut diff) = (Scratch::new()?, Command::new("diff"));
+    diff.arg("-u").arg(in_checkout("resources/interfaces").join(name));
+    let outcome = diff.arg(scratch.file(name, text)?).run()?;
+    assert!(
+        outcome.code == Some(0),
+        "{}{}\nIf docs/compatibility.md allows this change, run tools/records/update.",
+        outcome.stdout,
+        outcome.stderr
+    );
+    Ok(())
+}
