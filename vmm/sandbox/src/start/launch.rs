@@ -8,8 +8,8 @@ use std::process::Stdio;
 use std::sync::Once;
 use std::time::{Duration, Instant};
 
-use calve_machine::internal::cpu::CpuConfig;
 use calve_machine::BootConfig;
+use calve_machine::internal::cpu::CpuConfig;
 
 use super::Plan;
 use crate::builder::Source;
@@ -96,7 +96,10 @@ impl Plan<'_> {
             manifest: self.manifest.clone(),
             start: match self.extents.clone() {
                 Some(extents) => Start::Restore { extents, prefetches: builder.prefetches },
-                None => Start::Boot { command_line: command_line.join(" "), cpu: CpuConfig { baseline: builder.cpu, ..CpuConfig::default() } },
+                None => Start::Boot {
+                    command_line: command_line.join(" "),
+                    cpu: CpuConfig { baseline: builder.cpu, ..CpuConfig::default() },
+                },
             },
             detours: self.detours,
             shows_console: builder.shows_console,
