@@ -25,16 +25,24 @@ pub enum DeviceConfig {
 }
 
 impl DeviceConfig {
-    /// Whether both describe one device: the same kind and, where there can be several, the same id.
+    /// Its kind, as `calve inspect --json` has it, and its id where there can be several.
+    #[doc(hidden)]
+    pub fn kind_and_id(&self) -> (&'static str, Option<&str>) {
+        match self {
+            Self::Drive(drive) => ("drive", Some(&drive.id)),
+            Self::Net(net) => ("net", Some(&net.id)),
+            Self::Vsock(_) => ("vsock", None),
+            Self::Entropy(_) => ("entropy", None),
+            Self::Balloon(_) => ("balloon", None),
+            Self::Pmem(pmem) => ("pmem", Some(&pmem.id)),
+            Self::Share(tag) => ("share", Some(tag)),
+        }
+    }
+
+    /// Whether both describe one device.
     #[doc(hidden)]
     pub fn is_same_device(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::Drive(one), Self::Drive(other)) => one.id == other.id,
-            (Self::Net(one), Self::Net(other)) => one.id == other.id,
-            (Self::Pmem(one), Self::Pmem(other)) => one.id == other.id,
-            (Self::Share(one), Self::Share(other)) => one == other,
-            _ => std::mem::discriminant(self) == std::mem::discriminant(other),
-        }
+        self.kind_and_id() == other.kind_and_id()
     }
 
     /// Says what is wrong with it, if anything, on a machine of this size.

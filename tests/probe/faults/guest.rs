@@ -47,7 +47,8 @@ pub(super) fn read_mark(mut ask: impl FnMut(&str) -> Result<u64>) -> Result<Left
 pub(super) fn folders() -> Result<Scratch> {
     let (scratch, mut drive) = (Scratch::new()?, DriveConfig::new("d"));
     drive.copy_on_write = true;
-    let config = BootConfig::new(File::open(scratch.probe_kernel()?)?).memory_mib(MEMORY_MIB);
+    let config =
+        BootConfig::from_kernel(File::open(scratch.probe_kernel()?)?).memory_mib(MEMORY_MIB);
     let ((attachments, mut guest), base) = (ends()?, base(&scratch)?);
     let attachments = attachments.disk("d", File::open(&base)?, &base);
     let config = config.device(DeviceConfig::Drive(drive));
@@ -55,9 +56,9 @@ pub(super) fn folders() -> Result<Scratch> {
     machine.resume()?;
     guest.answer()?;
     marking(OLD).iter().try_for_each(|command| guest.ask(command).map(drop))?;
-    machine.save_folder(scratch.path("old"))?;
+    machine.snapshot(scratch.path("old"))?;
     marking(NEW).iter().try_for_each(|command| guest.ask(command).map(drop))?;
-    machine.save_diff_folder(scratch.path("new"), scratch.path("old"))?;
+    machine.snapshot_diff(scratch.path("new"), scratch.path("old"))?;
     Ok(scratch)
 }
 

@@ -45,7 +45,7 @@ mod start;
 mod supervisor;
 
 pub use builder::{Builder, Network};
-pub use calve_machine::{CpuFeatures, Exit, UnknownFeature};
+pub use calve_machine::{CpuFeatures, Exit, ParseCpuFeaturesError};
 pub use child::{Child, ChildStdin, Controller};
 pub use command::Command;
 pub use error::{Error, Result};

@@ -20,7 +20,7 @@ impl<'a> Source<'a> {
     /// None if it is not a regular file.
     pub(super) fn of(file: &'a File) -> io::Result<Option<Self>> {
         let metadata = file.metadata()?;
-        Ok(metadata.is_file().then(|| Self::File { file, len: metadata.len() }))
+        Ok(metadata.is_file().then_some(Self::File { file, len: metadata.len() }))
     }
 
     pub(super) fn len(&self) -> u64 {

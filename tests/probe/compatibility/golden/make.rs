@@ -169,7 +169,8 @@ impl Maker<'_> {
         // The last bytes spell "EMU", from the signature of `fw_cfg`.
         assert_eq!(guest.answer()?, 0x1122_3345);
         machine.pause()?;
-        machine.save_files(scratch.path("firmware/state"), scratch.path("firmware/memory"))?;
+        machine
+            .snapshot_to_files(scratch.path("firmware/state"), scratch.path("firmware/memory"))?;
         self.expect("firmware", "marks = 1122334d\nmarks = 11223355", |it| Ok(guest.ask(it)?))
     }
 

@@ -23,7 +23,7 @@ impl Tar {
     fn pax(mut self, records: &[(&str, &[u8])]) -> Self {
         let mut builder = tar::Builder::new(Vec::new());
         builder.append_pax_extensions(records.iter().copied()).unwrap();
-        self.0.extend(&*builder.get_ref());
+        self.0.extend(builder.get_ref());
         self
     }
 

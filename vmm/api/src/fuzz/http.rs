@@ -5,7 +5,7 @@ use std::iter::Cycle;
 use std::net::Ipv4Addr;
 
 use calve_fuzz::Input;
-use calve_machine::metadata::{Config, MAX_REQUEST_LEN, Server};
+use calve_machine::internal::metadata::{Config, MAX_REQUEST_LEN, Server};
 use serde_json::{Value, json};
 
 use crate::connection::{Connection, READ_LEN};

@@ -70,7 +70,7 @@ impl Monitor {
             Some(SnapshotType::Diff) => {
                 machine.save_changes(&request.snapshot_path, &request.mem_file_path)?
             }
-            _ => drop(machine.snapshot_to_files(&request.snapshot_path, &request.mem_file_path)?),
+            _ => _ = machine.snapshot_to_files(&request.snapshot_path, &request.mem_file_path)?,
         }
         // Until now the page map has had all that a first diff needs, at no cost to the guest.
         Ok(if tracks_dirty_pages { machine.track_changes() } else { Ok(()) }?)

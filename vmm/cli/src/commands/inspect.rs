@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use anyhow::Result;
-use calve_machine::{Host, Snapshot};
+use calve_machine::{DeviceConfig, Host, Snapshot};
 use calve_snapshot::chain::{Chain, Link};
 use calve_snapshot::memory::{PAGE_SIZE, Pages};
 use serde::Serialize;
@@ -33,10 +33,28 @@ struct Description {
     age_seconds: u64,
     runs_here: bool,
     why_not: Option<String>,
-    devices: Vec<String>,
+    devices: Vec<Device>,
     working_set: Option<WorkingSet>,
     /// The snapshot itself, and then each parent.
     chain: Vec<Folder>,
+}
+
+#[derive(Serialize)]
+struct Device {
+    kind: &'static str,
+    /// Of a kind of which a machine can have several.
+    id: Option<String>,
+}
+
+impl Device {
+    fn of(config: &DeviceConfig) -> Self {
+        let (kind, id) = config.kind_and_id();
+        Self { kind, id: id.map(String::from) }
+    }
+
+    fn label(&self) -> String {
+        self.id.as_ref().map_or(self.kind.into(), |id| format!("{} {id:?}", self.kind))
+    }
 }
 
 #[derive(Serialize)]
@@ -69,11 +87,7 @@ pub(super) fn run(args: &Args) -> Result<u8> {
         age_seconds: now.saturating_sub(chain[0].created),
         runs_here: why_not.is_none(),
         why_not: why_not.map(|error| error.to_string()),
-        devices: snapshot
-            .devices()
-            .iter()
-            .map(|device| device.to_string().trim_start_matches("the ").into())
-            .collect(),
+        devices: snapshot.devices().iter().map(Device::of).collect(),
         working_set: (snapshot.take_working_set()).map(|set| WorkingSet {
             used_bytes: bytes_in(&set.used),
             written_bytes: bytes_in(&set.written),
@@ -126,6 +140,7 @@ fn print(description: &Description, out: &mut impl Write) -> io::Result<()> {
         why_not.as_ref().map_or("yes".into(), |why| format!("no; {why}"))
     )?;
     writeln!(out, "Age          {}", age(description.age_seconds))?;
+    let devices: Vec<_> = devices.iter().map(Device::label).collect();
     writeln!(
         out,
         "Devices      {}",

@@ -98,7 +98,7 @@ impl Plan<'_> {
                 Some(extents) => Start::Restore { extents, prefetches: builder.prefetches },
                 None => Start::Boot {
                     command_line: command_line.join(" "),
-                    cpu: CpuConfig { baseline: builder.cpu, ..CpuConfig::default() },
+                    cpu: Box::new(CpuConfig { baseline: builder.cpu, ..CpuConfig::default() }),
                 },
             },
             detours: self.detours,

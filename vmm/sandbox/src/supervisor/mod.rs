@@ -54,7 +54,7 @@ pub(crate) struct Orders {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Start {
     /// Any root disk's base, the kernel, and any initramfs.
-    Boot { command_line: String, cpu: calve_machine::internal::cpu::CpuConfig },
+    Boot { command_line: String, cpu: Box<calve_machine::internal::cpu::CpuConfig> },
     /// Any root disk's base and layer, the state file, and the files of RAM.
     Restore { extents: Vec<Extent>, prefetches: bool },
 }

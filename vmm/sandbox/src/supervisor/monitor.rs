@@ -214,7 +214,7 @@ fn build(
             attachments.disk(ROOT, next_file()?, &base_name).disk_overlay(ROOT, overlay, base_name);
     }
     let (command_line, cpu) = match &orders.start {
-        Start::Boot { command_line, cpu } => (command_line, cpu.clone()),
+        Start::Boot { command_line, cpu } => (command_line, (**cpu).clone()),
         Start::Restore { extents, prefetches } => {
             if orders.manifest.has_disk {
                 attachments = attachments.disk_layer(ROOT, next_file()?);
