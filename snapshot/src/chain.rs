@@ -36,7 +36,16 @@ pub struct About {
     /// The size of its RAM in pages.
     pub pages: u64,
     /// What the machine's RAM was made of.
+    #[serde(with = "SavedHugePages")]
     pub huge_pages: HugePages,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "HugePages")]
+enum SavedHugePages {
+    None,
+    Transparent,
+    Reserved,
 }
 
 impl Section for About {

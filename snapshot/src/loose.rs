@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use crate::error::{During, Result};
-use crate::partial::Partial;
+use crate::partial::{Partial, resolve};
 use crate::state::{MAGIC, MAGIC_UNFINISHED};
 
 /// A state file and the files that belong to it, written beside their final names.
@@ -29,6 +29,10 @@ impl LooseFiles {
 
     /// Adds an empty file that will be published at `path`.
     pub fn add(&mut self, path: &Path) -> Result<File> {
+        if resolve(path).is_ok_and(|target| self.all().any(|other| other.target == target)) {
+            let cause = std::io::Error::other("it is also another file of this snapshot");
+            return Err(cause).during(|| format!("write {path:?}"));
+        }
         let partial = Partial::file(path)?;
         let file = duplicate(&partial)?;
         self.others.push(partial);
@@ -39,7 +43,16 @@ impl LooseFiles {
     pub fn publish(mut self) -> Result<()> {
         self.others.iter().try_for_each(Partial::sync)?;
         self.set_magic(MAGIC_UNFINISHED)?;
-        self.take_names().inspect_err(|_| drop(self.give_names_back()))
+        self.take_names().map_err(|error| {
+            let _ = self.give_names_back();
+            self.all().fold(error, |error, partial| partial.with_place_of_old(error))
+        })?;
+        self.all().for_each(|partial| partial.is_published = true);
+        Ok(())
+    }
+
+    fn all(&mut self) -> impl Iterator<Item = &mut Partial> {
+        self.others.iter_mut().chain([&mut self.state])
     }
 
     fn take_names(&mut self) -> Result<()> {
@@ -53,7 +66,7 @@ impl LooseFiles {
     /// The old state comes back last, and only if all of its files did.
     fn give_names_back(&mut self) -> Result<()> {
         let _ = self.set_magic(MAGIC_UNFINISHED);
-        self.others.iter_mut().chain([&mut self.state]).try_for_each(Partial::give_name_back)
+        self.all().try_for_each(Partial::give_name_back)
     }
 
     fn set_magic(&self, magic: [u8; 8]) -> Result<()> {

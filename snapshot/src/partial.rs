@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::io::Errno;
 
-use crate::error::{During, Result};
+use crate::error::{During, Error, Result};
 
 pub(crate) const PARTIAL_PREFIX: &str = ".calve-partial-";
 
@@ -21,6 +21,8 @@ pub(crate) struct Partial {
     pub(crate) path: PathBuf,
     pub(crate) target: PathBuf,
     stage: Stage,
+    /// Only then may what it replaced be removed.
+    pub(crate) is_published: bool,
 }
 
 #[derive(Debug)]
@@ -63,13 +65,7 @@ impl Partial {
         create: fn(&Path) -> io::Result<File>,
     ) -> Result<Self> {
         let attempt = || {
-            // Replace what a symbolic link points at, as writing through it would.
-            let target = fs::canonicalize(target).or_else(|_| {
-                let target = std::path::absolute(target)?;
-                let (parent, name) =
-                    target.parent().zip(target.file_name()).ok_or(ErrorKind::InvalidFilename)?;
-                parent.canonicalize().map(|parent| parent.join(name))
-            })?;
+            let target = resolve(target)?;
             check(&target)?;
             let name = target.file_name().ok_or(ErrorKind::InvalidFilename)?;
             let tag = crc32fast::hash(name.as_bytes());
@@ -80,7 +76,13 @@ impl Partial {
             }
             let handle = create(&path)?;
             lock(&handle, &path)?;
-            io::Result::Ok(Self { handle, path, target, stage: Stage::Unnamed })
+            io::Result::Ok(Self {
+                handle,
+                path,
+                target,
+                stage: Stage::Unnamed,
+                is_published: false,
+            })
         };
         attempt().during(|| format!("write {target:?}"))
     }
@@ -93,10 +95,23 @@ impl Partial {
     pub(crate) fn publish(mut self) -> Result<()> {
         self.sync()?;
         self.take_name()?;
-        self.sync_parent().inspect_err(|_| drop(self.give_name_back()))
+        self.sync_parent().map_err(|error| {
+            let _ = self.give_name_back();
+            self.with_place_of_old(error)
+        })?;
+        self.is_published = true;
+        Ok(())
     }
 
-    /// Takes the target's name. What had it is kept until this is dropped.
+    /// Adds to `error` where the older file is, if its name could not be given back.
+    pub(crate) fn with_place_of_old(&self, mut error: Error) -> Error {
+        if let (Stage::Exchanged { .. }, Error::Io { operation, .. }) = (&self.stage, &mut error) {
+            *operation += &format!(" (the older {:?} is now {:?})", self.target, self.path);
+        }
+        error
+    }
+
+    /// Takes the target's name. What had it is kept until this is published and dropped.
     pub(crate) fn take_name(&mut self) -> Result<()> {
         let (path, target) = (&self.path, &self.target);
         let take = || {
@@ -106,6 +121,12 @@ impl Partial {
                 }
                 old => old?,
             };
+            // An exchange, unlike a rename, would put a file in a folder's place.
+            match (self.handle.metadata()?.is_dir(), old.is_dir()) {
+                (false, true) => return Err(Errno::ISDIR.into()),
+                (true, false) => return Err(Errno::NOTDIR.into()),
+                _ => {}
+            }
             let lock = open_without_following(target).ok().filter(|old| old.try_lock().is_ok());
             match renameat_with(CWD, path, CWD, target, RenameFlags::EXCHANGE) {
                 Ok(()) => Ok(Stage::Exchanged { old, _lock: lock }),
@@ -149,7 +170,7 @@ impl Drop for Partial {
     /// Removes an abandoned attempt or a replaced target, unless another writer has the name now.
     fn drop(&mut self) {
         let waiting = match &self.stage {
-            Stage::Exchanged { old, .. } => Ok(old.clone()),
+            Stage::Exchanged { old, .. } if self.is_published => Ok(old.clone()),
             _ => self.handle.metadata(),
         };
         if waiting.is_ok_and(|waiting| is_at(&waiting, &self.path)) {
@@ -157,6 +178,16 @@ impl Drop for Partial {
         }
         let _ = self.handle.unlock();
     }
+}
+
+/// What a symbolic link points at is replaced, as writing through it would.
+pub(crate) fn resolve(target: &Path) -> io::Result<PathBuf> {
+    fs::canonicalize(target).or_else(|_| {
+        let target = std::path::absolute(target)?;
+        let (parent, name) =
+            target.parent().zip(target.file_name()).ok_or(ErrorKind::InvalidFilename)?;
+        parent.canonicalize().map(|parent| parent.join(name))
+    })
 }
 
 /// Whether `path` is a name of this very file.
@@ -170,11 +201,7 @@ fn open_without_following(path: &Path) -> io::Result<File> {
 
 /// Locks `handle`, and checks that its previous holder did not rename or remove it meanwhile.
 fn lock(handle: &File, path: &Path) -> io::Result<()> {
-    let busy = || {
-        let cause =
-            "it is already being written, by another snapshot or as another file of this one";
-        io::Error::new(ErrorKind::ResourceBusy, cause)
-    };
+    let busy = || io::Error::new(ErrorKind::ResourceBusy, "it is already being written");
     handle.try_lock().map_err(|error| match error {
         TryLockError::WouldBlock => busy(),
         TryLockError::Error(error) => error,
@@ -187,5 +214,34 @@ fn remove(path: &Path) -> io::Result<()> {
         fs::remove_dir_all(path)
     } else {
         fs::remove_file(path)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_that_appears_in_a_files_place_is_kept() {
+        let parent = tempfile::tempdir().unwrap();
+        let target = parent.path().join("target");
+        let partial = Partial::file(&target).unwrap();
+        fs::create_dir_all(target.join("precious")).unwrap();
+        assert!(partial.publish().unwrap_err().to_string().contains("Is a directory"));
+        assert!(target.join("precious").exists());
+    }
+
+    #[test]
+    fn an_older_file_that_was_not_put_back_is_kept_and_named() {
+        let parent = tempfile::tempdir().unwrap();
+        let target = parent.path().join("target");
+        fs::write(&target, "precious").unwrap();
+        let mut partial = Partial::file(&target).unwrap();
+        partial.take_name().unwrap();
+        let error = Err::<(), _>(Errno::IO).during(|| "sync").unwrap_err();
+        let (message, path) = (partial.with_place_of_old(error).to_string(), partial.path.clone());
+        drop(partial);
+        assert!(message.contains(path.to_str().unwrap()), "{message}");
+        assert_eq!(fs::read(path).unwrap(), b"precious");
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use calve_machine::{Attachments, BootConfig, DeviceConfig, DriveConfig, Host, Machine};
@@ -180,7 +180,9 @@ fn a_working_set_is_copied_ahead_and_the_rest_stays_shared() -> Result<()> {
         &trial.refusal("PUT", "/snapshot/working-set", record(&other))?,
         &["not the snapshot"],
     );
+    fs::set_permissions(&snapshot.state, PermissionsExt::from_mode(0o600))?;
     trial.put("/snapshot/working-set", record(&snapshot))?;
+    assert_eq!(fs::metadata(&snapshot.state)?.permissions().mode() & 0o777, 0o600);
 
     let mut clone = scratch.restore_with(&snapshot, "resume_vm", false)?;
     let private_kib = clone.memory_kib("Anonymous")?;

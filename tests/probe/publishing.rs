@@ -42,7 +42,7 @@ fn a_path_that_cannot_be_written_is_named_and_leaves_nothing() -> Result<()> {
     vm.pause()?;
     for (memory, cause) in [
         (folder.join("absent/memory"), "absent/memory"),
-        (folder.join("state"), "another file of this one"),
+        (folder.join("state"), "another file of this snapshot"),
         (folder.clone(), "not a regular file"),
     ] {
         let body = Snapshot { state: folder.join("state"), memory }.create_body();

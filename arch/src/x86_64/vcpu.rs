@@ -70,6 +70,8 @@ pub struct Vcpu {
     pub(super) msr_indices: Vec<u32>,
     /// The size of this host's XSAVE area, or 0 if KVM predates larger ones.
     xsave_words: usize,
+    /// The first never waits for an INIT.
+    is_first: bool,
 }
 
 impl Vcpu {
@@ -79,7 +81,7 @@ impl Vcpu {
             .map_err(|_| Error::Unsupported(format!("a vCPU has {} CPUID leaves", cpuid.len())))?;
         fd.set_cpuid2(&table).during("set a vCPU's CPUID")?;
         let xsave_words = (vm.check_extension_int(Cap::Xsave2).max(0) as usize).div_ceil(4);
-        Ok(Self { fd, cpuid, msr_indices: Vec::new(), xsave_words })
+        Ok(Self { fd, cpuid, msr_indices: Vec::new(), xsave_words, is_first: id == 0 })
     }
 
     /// Runs the guest until it needs the monitor. With `finish_only`, KVM just completes the
@@ -113,7 +115,10 @@ impl Vcpu {
             }
             Ok(other) => VcpuExit::Failed(format!("KVM stopped the guest with {other:?}")),
             Err(error) => match error.errno() {
-                // The second follows an INIT, or means that KVM cannot start its own thread.
+                libc::EAGAIN if self.is_first => VcpuExit::Failed(
+                    "KVM cannot start its own thread; raise the limit on processes".into(),
+                ),
+                // The second follows an INIT.
                 libc::EINTR | libc::EAGAIN => VcpuExit::Interrupted,
                 libc::EFAULT | libc::EHWPOISON => VcpuExit::MemoryFault,
                 _ => VcpuExit::Failed(format!("KVM cannot run the guest: {error}")),

@@ -91,6 +91,9 @@ const STANDALONE: &[c_long] = &[
     libc::SYS_rename,
     libc::SYS_renameat2,
     libc::SYS_unlink,
+    // A state file that gains a working set keeps its mode and owner.
+    libc::SYS_fchmod,
+    libc::SYS_fchown,
     // `realpath`, which falls back on `faccessat` where a container hides its successor.
     libc::SYS_getcwd,
     libc::SYS_readlink,

@@ -7,7 +7,6 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
-use serde::{Deserialize, Serialize};
 use vm_memory::{
     FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion,
     GuestRegionMmap, MmapRegion,
@@ -24,7 +23,7 @@ pub(super) const OVERLAY: MapFlags =
     MapFlags::PRIVATE.union(MapFlags::FIXED).union(MapFlags::NORESERVE);
 
 /// The size of the host's pages under a guest's RAM.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum HugePages {
     /// Ordinary ones.

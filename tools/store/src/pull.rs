@@ -100,6 +100,7 @@ mod tests {
         assert!(Download::remove(&folder).is_err());
         assert_eq!(fs::read(other.join("manifest")).unwrap(), b"precious");
 
+        fs::remove_file(&folder).unwrap();
         fs::create_dir(&folder).unwrap();
         fs::set_permissions(&folder, PermissionsExt::from_mode(0o770)).unwrap();
         assert!(refusal().contains("private to this user"));

@@ -118,13 +118,14 @@ impl Machine {
             .map_err(Error::during("duplicate a disk's descriptor"))
     }
 
-    /// Adds the pages that this clone has used so far to its snapshot's state file, which is
-    /// replaced. Later clones then get those pages ahead of time.
-    pub fn record_working_set(&self, state: impl AsRef<Path>) -> Result<()> {
-        let (id, working_set) = self.working_set()?;
-        let new = NewFile::create(state.as_ref())?;
+    /// Adds the pages that this clone has used so far to its snapshot, which is a folder or a loose
+    /// state file. The state file is replaced. Later clones then get those pages ahead of time.
+    pub fn record_working_set(&self, snapshot: impl AsRef<Path>) -> Result<()> {
+        let ((id, working_set), path) = (self.working_set()?, snapshot.as_ref());
+        let state = if path.is_dir() { path.join(folder::STATE) } else { path.into() };
+        let new = NewFile::create(&state).map_err(Error::of_target)?;
         working_set.store(id, &new)?;
-        Ok(new.publish()?)
+        Ok(new.publish_in_place()?)
     }
 
     #[doc(hidden)]

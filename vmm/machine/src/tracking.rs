@@ -17,9 +17,11 @@ impl Machine {
     pub(crate) fn log_writes(&mut self, is_wanted: bool) -> Result<()> {
         let is_wanted = is_wanted || self.tracking.changes.is_some();
         if is_wanted != self.tracking.is_logging {
-            self.tracking.is_logging = is_wanted;
+            // After a failure KVM may log only some of RAM, which is as good as none.
+            self.tracking.is_logging = false;
             self.buses.virtio.iter().for_each(|device| device.log_writes(is_wanted));
             self.vm.log_writes(is_wanted)?;
+            self.tracking.is_logging = is_wanted;
         }
         Ok(())
     }
