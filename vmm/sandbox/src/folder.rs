@@ -90,12 +90,17 @@ impl Folder {
 
     /// Removes what the sandbox has beyond its folder.
     pub(crate) fn remove_outside(&self) -> io::Result<()> {
+        self.remove_half_written();
+        self.remove_cgroups()
+    }
+
+    /// Removes the snapshot that a killed supervisor was writing.
+    pub(crate) fn remove_half_written(&self) {
         if let Ok(target) = fs::read_link(self.file(SNAPSHOT_TARGET)) {
             // A writer removes what an earlier one abandoned, and then its own.
             drop(FolderWriter::create(&target));
             let _ = fs::remove_file(self.file(SNAPSHOT_TARGET));
         }
-        self.remove_cgroups()
     }
 
     /// A monitor whose supervisor was killed takes a moment to follow, so this waits a little.

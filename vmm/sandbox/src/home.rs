@@ -41,22 +41,35 @@ impl Home {
 
     /// Every sandbox, oldest first. This also clears away what killed processes left behind.
     pub fn list(&self) -> Result<Vec<Info>> {
-        let mut all: Vec<Info> = self
-            .with_each_folder(|folder| folder.sweep().map(|record| record.info))
-            .during(|| format!("read {:?}", self.sandboxes()))?;
+        let folders = self.folders().during(|| format!("read {:?}", self.sandboxes()))?;
+        let mut all: Vec<Info> = folders.filter_map(|it| Some(self.swept(&it)?.info)).collect();
         all.sort_by_key(|info| info.started);
         Ok(all)
     }
 
     /// Only clears away, and so need not read the records of those that run.
     pub(crate) fn sweep(&self) {
-        let _ = self.with_each_folder(|folder| (!folder.is_live()).then(|| drop(folder.sweep())));
+        let ended = self.folders().into_iter().flatten().filter(|folder| !folder.is_live());
+        ended.for_each(|folder| drop(self.swept(&folder)));
     }
 
-    fn with_each_folder<T>(&self, visit: fn(Folder) -> Option<T>) -> io::Result<Vec<T>> {
-        let _lock = self.lock(File::lock)?;
+    fn folders(&self) -> io::Result<impl Iterator<Item = Folder>> {
+        self.create()?;
         let entries = fs::read_dir(self.sandboxes())?;
-        Ok(entries.filter_map(|entry| visit(Folder::open(entry.ok()?.path()).ok()?)).collect())
+        Ok(entries.filter_map(|entry| Folder::open(entry.ok()?.path()).ok()))
+    }
+
+    fn swept(&self, folder: &Folder) -> Option<Record> {
+        let _lock = self.lock_to_clear(folder);
+        folder.sweep()
+    }
+
+    /// Every start waits for this lock, so what may be large or on a hung mount goes first.
+    fn lock_to_clear(&self, folder: &Folder) -> io::Result<File> {
+        if !folder.is_live() {
+            folder.remove_half_written();
+        }
+        self.lock(File::lock)
     }
 
     /// A handle to a sandbox that exists. Dropping it leaves the sandbox as it is.
@@ -69,8 +82,7 @@ impl Home {
     /// The sandbox of this name, once whatever was abandoned under it has been cleared away.
     pub(crate) fn sweep_one(&self, name: &str) -> Option<(Folder, Record)> {
         let folder = Folder::open(self.sandboxes().join(name)).ok()?;
-        let _lock = self.lock(File::lock);
-        folder.sweep().map(|record| (folder, record))
+        self.swept(&folder).map(|record| (folder, record))
     }
 
     /// Makes a sandbox's folder, locked for as long as the result lives.
@@ -94,7 +106,7 @@ impl Home {
 
     /// Removes a sandbox whose supervisor has gone.
     pub(crate) fn clear(&self, folder: &Folder) -> Result<()> {
-        let _lock = self.lock(File::lock);
+        let _lock = self.lock_to_clear(folder);
         if folder.is_live() {
             Ok(())
         } else {
@@ -106,16 +118,13 @@ impl Home {
         self.state.join("sandboxes")
     }
 
+    fn create(&self) -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(self.sandboxes())
+    }
+
     fn lock(&self, lock: fn(&File) -> io::Result<()>) -> io::Result<File> {
-        let path = self.sandboxes();
-        let create = |_| {
-            DirBuilder::new()
-                .recursive(true)
-                .mode(0o700)
-                .create(&path)
-                .and_then(|()| File::open(&path))
-        };
-        let folder = File::open(&path).or_else(create)?;
+        let open = || File::open(self.sandboxes());
+        let folder = open().or_else(|_| self.create().and_then(|()| open()))?;
         lock(&folder).map(|()| folder)
     }
 }
