@@ -45,6 +45,11 @@ def test_a_flood_of_output_is_cut_and_unread_input_is_no_error(
     assert (result.exit_code, result.truncated) == (3, True)
     assert len(result.stdout) == len(result.stderr) == 16 << 20
 
+    program.write_text("#!/bin/sh\n(head -c 20M /dev/zero; echo calve: it died) >&2; exit 125\n")
+    with monkeypatch.context() as patch, pytest.raises(CalveError, match="it died$"):
+        patch.setenv("CALVE_PROGRAM", str(program))
+        Sandbox("any").exec(["flood"])
+
 
 def test_forks_and_snapshots_begin_alike_and_then_part(snapshot: Path) -> None:
     with Sandbox.clone(snapshot) as parent:
@@ -101,7 +106,7 @@ def test_bad_arguments_are_named(snapshot: Path, monkeypatch: pytest.MonkeyPatch
             sandbox.exec("ping")
         with pytest.raises(TypeError, match="gdb"):
             sandbox.fork(1, gdb="socket")  # type: ignore[call-arg]
-        with pytest.raises(CalveError, match="--when-ready"):
+        with pytest.raises(ValueError, match="when_ready"):
             sandbox.snapshot("snap", timeout=1)
         with pytest.raises(CalveError, match="not support"):
             sandbox.snapshot("snap", when_ready=True, timeout=60)

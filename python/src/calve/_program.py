@@ -16,6 +16,7 @@ TIMED_OUT = 124
 OWN_FAILURE = 125
 MAX_KEPT_BYTES = 16 << 20
 """Of each stream of a command, as with `calve clone --json`."""
+KEPT_END_BYTES = 4096
 
 
 class CalveError(Exception):
@@ -36,7 +37,9 @@ class Result:
 
 
 def call(*arguments: str, stdin: bytes = b"", limit: int = sys.maxsize) -> Process:
-    """Runs calve, whatever its status, and keeps at most `limit` bytes of each stream."""
+    """Runs calve, whatever its status, and keeps the first `limit` bytes and the end of each
+    stream. A complaint of its own comes last.
+    """
     program, pipe = os.environ.get("CALVE_PROGRAM") or "calve", subprocess.PIPE
     try:
         process = subprocess.Popen([program, *arguments], stdin=pipe, stdout=pipe, stderr=pipe)
@@ -74,7 +77,8 @@ def _exchange(process: subprocess.Popen[bytes], data: bytes, limit: int) -> list
                         selector.unregister(key.fd)
                         process.stdin.close()
                 elif chunk := os.read(key.fd, 1 << 16):
-                    kept[key.fd] += chunk[: limit - len(kept[key.fd])]
+                    kept[key.fd] += chunk
+                    del kept[key.fd][limit:-KEPT_END_BYTES]
                 else:
                     selector.unregister(key.fd)
     return [bytes(stream) for stream in kept.values()]
@@ -82,7 +86,8 @@ def _exchange(process: subprocess.Popen[bytes], data: bytes, limit: int) -> list
 
 def failure(process: Process) -> CalveError:
     """The error for a run of calve that went wrong."""
-    message = process.stderr.decode(errors="replace").strip().removeprefix("calve: ")
+    message = process.stderr[-KEPT_END_BYTES:].decode(errors="replace")
+    message = message.strip().removeprefix("calve: ")
     return CalveError(message or f"calve ended with status {process.returncode}")
 
 

@@ -84,7 +84,7 @@ class Sandbox:
         """Runs a command to its end."""
         chosen = flags(timeout=timeout) + option_flags(CommandOptions, options)
         limit = MAX_KEPT_BYTES
-        process = call("exec", *chosen, self.name, *words(command), stdin=stdin, limit=limit + 1)
+        process = call("exec", *chosen, self.name, *words(command), stdin=stdin, limit=limit)
         # A guest's command can give this status too, but then calve has said nothing.
         has_complained = b"calve: " in process.stderr or b"'--help'" in process.stderr
         if process.returncode < 0 or (process.returncode == OWN_FAILURE and has_complained):
@@ -109,6 +109,8 @@ class Sandbox:
         With `when_ready` it first waits for a process in it to make the ready call, and raises
         `TimeoutError` after `timeout` seconds of that.
         """
+        if timeout is not None and not when_ready:
+            raise ValueError("timeout needs when_ready")
         chosen = flags(output=folder, parent=parent, timeout=timeout)
         process = call("snapshot", *chosen, *(["--when-ready"] if when_ready else []), self.name)
         if process.returncode == TIMED_OUT:

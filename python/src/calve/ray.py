@@ -6,7 +6,7 @@ from typing import Unpack
 import ray
 
 from calve import CalveError, Job, Result, SandboxOptions, run
-from calve._options import snapshot_source
+from calve._options import option_flags, snapshot_source
 from calve._program import StrPath
 
 __all__ = ["map"]
@@ -25,6 +25,8 @@ def map(
     Every node must be able to read `snapshot`. A job is run again if its node dies or calve fails,
     and not if its command fails.
     """
+    # A mistake is raised here, and not by every task.
+    option_flags(SandboxOptions, options)
     task = ray.remote(_run).options(
         num_cpus=num_cpus,
         max_retries=max_retries,
