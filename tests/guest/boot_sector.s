@@ -1,5 +1,5 @@
-# A boot sector that uses nothing but the BIOS, except to power off. For each key but `q` it prints
-# the text in the disk's next sector.
+# A boot sector that uses the BIOS for its disk and screen. For each key but `q` it prints the
+# text in the disk's next sector.
     .code16
     .intel_syntax noprefix
 
@@ -23,9 +23,22 @@ print:
     mov bx, 7
     int 0x10
     jmp print
+# On PVM the BIOS's clock may stand still, and it then takes no keys from the serial port.
 key:
+    mov ah, 1
+    int 0x16
+    jnz key_from_bios
+    mov dx, 0x3fd
+    in al, dx
+    test al, 1
+    jz key
+    mov dx, 0x3f8
+    in al, dx
+    jmp got_key
+key_from_bios:
     xor ah, ah
     int 0x16
+got_key:
     cmp al, 'q'
     jne next
 off:
