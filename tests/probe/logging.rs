@@ -146,8 +146,9 @@ fn a_bucket_that_never_refills_bounds_the_consoles_file() -> Result<()> {
     let scratch = Scratch::new()?;
     let (mut vm, file, metrics) =
         (scratch.monitor()?, scratch.path("out"), scratch.path("metrics"));
-    let bucket = json!({"size": 2, "refill_time": 10_u64.pow(18)});
-    vm.put("/serial", json!({"serial_out_path": file, "rate_limiter": bucket}))?;
+    let mut serial: Value = serde_json::from_str(&calve_tests::manual::example("api.md#limits")?)?;
+    (serial["serial_out_path"], serial["rate_limiter"]["size"]) = (json!(file), json!(2));
+    vm.put("/serial", serial)?;
     vm.put("/metrics", json!({"metrics_path": metrics}))?;
     vm.put("/boot-source", json!({"kernel_image_path": scratch.probe_kernel()?}))?;
     vm.start()?;

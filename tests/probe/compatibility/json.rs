@@ -26,7 +26,11 @@ const RUNS: [(&str, &str); 6] = [
         "calve fork tapped --json -- ping; calve fork tapped --json -d
         ! calve fork tapped --json --name tapped -- ping",
     ),
-    ("calve inspect", "calve inspect diff --json; calve inspect foreign --json"),
+    (
+        "calve inspect",
+        "calve inspect diff --json; calve inspect foreign --json
+        calve snapshot tapped -o wired; calve inspect wired --json",
+    ),
     ("calve ps", "calve ps --json"),
 ];
 

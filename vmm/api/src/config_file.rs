@@ -107,8 +107,8 @@ pub(crate) fn configure(monitor: &mut Monitor, json: &[u8]) -> Result<()> {
 
 fn blame_for_boot(json: &[u8], mut fault: Fault) -> Fault {
     let message = fault.to_string();
-    // From its first quotation on, it may hold any words of the user's.
-    let subject = message.split('"').next().unwrap_or_default();
+    // From its first quotation or colon on, it may hold any words.
+    let subject = message.split(['"', ':']).next().unwrap_or_default();
     let Some(&(key, field, _)) = JUDGED_AT_BOOT.iter().find(|it| subject.contains(it.2)) else {
         return fault;
     };

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use calve_machine::{Machine, Snapshot};
+use calve_snapshot::StateReader;
 use serde::Deserialize;
 
 use super::Monitor;
@@ -94,7 +95,11 @@ impl Monitor {
         };
         let state = open("state file", &request.snapshot_path)?;
         let snapshot = match backend {
-            MemoryBackendType::File => Snapshot::from_files(&state, open("memory file", &memory)?),
+            MemoryBackendType::File => match open("memory file", &memory) {
+                Ok(memory) => Snapshot::from_files(&state, memory),
+                // An interrupted snapshot may have none, and its state file then says so.
+                Err(fault) => Err(StateReader::read_from(&state).err().ok_or(fault)?.into()),
+            },
             MemoryBackendType::Uffd => self.userfault.snapshot(&state, &memory)?,
         };
         let snapshot = snapshot.map_err(|error| {
