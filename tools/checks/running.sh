@@ -65,16 +65,15 @@ stage() {
   install -D -t "$out/$1/examples" "$target/debug/examples/clone"
 }
 
-# Builds everything for debugging, and stages it with the test binaries.
+# Builds everything for debugging, and stages it with the test binaries. $out/tests lists those, each
+# after its package's folder.
 build_tests() {
-  local name built
+  local name test='.*"manifest_path":"\([^"]*\)/Cargo.toml".*"test":true},.*"executable":"\([^"]*\)".*'
   # Debug builds are linked dynamically and release builds statically, so that both get jailed.
-  built=$(CALVE_LINK=dynamic cargo test --locked --workspace --all-targets --no-run \
-    --message-format=json-render-diagnostics | grep '"test":true},"features"')
+  CALVE_LINK=dynamic cargo build --locked --workspace --all-targets \
+    --message-format=json-render-diagnostics | sed -n "s|$test|\1\t\2|p" >"$out/tests"
   for name in deps/probe deps/linux deps/soak examples/fixture; do
-    install "$(sed -n "s|.*\"executable\":\"\([^\"]*/$name-[0-9a-f]*\)\".*|\1|p" <<<"$built")" \
-      "$out/${name#*/}"
+    install "$(cut -f2 "$out/tests" | grep "/$name-[0-9a-f]*$")" "$out/${name#*/}"
   done
-  CALVE_LINK=dynamic cargo build --locked --workspace --all-targets
   stage debug "$target/debug"
 }

@@ -21,9 +21,9 @@ use crate::{progress, status, stores};
 /// Start jailed clones of a snapshot
 #[derive(clap::Args)]
 #[command(after_help = "\
-In --name, --env, --input, --publish and --share, {i} is the clone's number, from 0. With no command,
-each clone's main process carries on, and its output and status are collected. The status is that of the
-first clone, by number, that did not give 0.
+In --name, --env, --input, --publish, --share and --gdb, {i} is the clone's number, from 0.
+With no command, each clone's main process carries on, and its output and status are collected.
+The status is that of the first clone, by number, that did not give 0.
 
 Examples:
   calve clone py.snap -n 30 --json -- python3 job.py

@@ -20,10 +20,10 @@ use crate::{foreground, progress, status, units};
 #[command(after_help = "\
 A sandbox gives its command's status; 124 after --timeout, 125 if calve fails, 126 or 127 if the
 command cannot be run. Linux with no root is a sandbox too, with a read-only view of the host's
-programs. Any other kernel, or one with --initrd, --disk, --tap, --vsock or --pci, is not jailed
-and has its console here: Ctrl-A x quits, and the status is 0 for power-off, 120 for a reboot, 121
-for a triple fault and 122 for a panic. A sandbox that ends so under its command gives the same, but
-123 for power-off.
+programs. With no command, any other kernel, or one with --initrd, --disk, --tap, --vsock or --pci,
+is not jailed and has its console here: Ctrl-A x quits, and the status is 0 for power-off, 120 for a
+reboot, 121 for a triple fault and 122 for a panic. A sandbox that ends so under its command gives
+the same, but 123 for power-off.
 
 Examples:
   calve run --rootfs ./py -- python3 -V
