@@ -13,32 +13,31 @@ const PROGRESS_BYTES: u64 = 64 << 10;
 
 /// The console's output through all generations.
 #[derive(Default)]
-struct Transcript(String);
+struct Transcript {
+    /// What has not been counted.
+    rest: String,
+    /// How many disk rounds and ticks there have been. Each kind must count up with no gap.
+    counts: [u64; 2],
+}
 
 impl Transcript {
     fn follow(&mut self, vm: &mut Vm) -> Result<()> {
-        self.0.push_str(str::from_utf8(&vm.probe().drain()?)?);
+        self.rest.push_str(str::from_utf8(&vm.probe().drain()?)?);
+        while let Some((line, rest)) = self.rest.split_once("\r\n").filter(|it| it.0 != "done") {
+            let expected = [format!("disk {}", self.counts[0]), format!("tick {}", self.counts[1])];
+            let kind = expected.iter().position(|expected| expected == line);
+            self.counts[kind.with_context(|| format!("{:?} is not {expected:?}", self.rest))?] += 1;
+            self.rest = rest.into();
+        }
         Ok(())
     }
 
-    /// How many disk rounds and ticks there have been. Each kind must count up with no gap.
-    fn counts(&self) -> [u64; 2] {
-        let mut counts = [0; 2];
-        let whole_lines = self.0.split_inclusive('\n').filter_map(|line| line.strip_suffix("\r\n"));
-        for line in whole_lines.take_while(|&line| line != "done") {
-            let expected = [format!("disk {}", counts[0]), format!("tick {}", counts[1])];
-            let kind = expected.iter().position(|expected| expected == line);
-            counts[kind.unwrap_or_else(|| panic!("{line:?} is out of turn in:\n{}", self.0))] += 1;
-        }
-        counts
-    }
-
     fn await_progress(&mut self, vm: &mut Vm) -> Result<()> {
-        let [rounds, ticks] = self.counts();
+        let [rounds, ticks] = self.counts;
         eventually("the disk and the console move on", || {
             sleep(Duration::from_millis(50));
             self.follow(vm)?;
-            let [new_rounds, new_ticks] = self.counts();
+            let [new_rounds, new_ticks] = self.counts;
             Ok(new_rounds > rounds && new_ticks > ticks)
         })
     }
@@ -81,10 +80,10 @@ fn generations_under_load_lose_nothing_and_leave_a_clean_disk() -> Result<()> {
     vm.probe().send("stop")?;
     eventually("every file is verified", || {
         transcript.follow(&mut vm)?;
-        Ok(transcript.0.ends_with("done\r\n"))
+        Ok(transcript.rest.ends_with("done\r\n"))
     })
-    .with_context(|| transcript.0.clone())?;
-    assert!(transcript.counts()[0] > generations);
+    .with_context(|| transcript.rest.clone())?;
+    assert!(transcript.counts[0] > generations);
     println!("{generations} restores of Linux under load in {:.0?}", began.elapsed());
     guest::assert_no_complaints(&mut vm)?;
     guest::power_off(vm)?;
