@@ -159,7 +159,7 @@ impl StateReader {
     }
 
     /// The sections that have not been taken, to be written again.
-    pub fn into_writer(self) -> StateWriter {
+    pub(crate) fn into_writer(self) -> StateWriter {
         let whole =
             |entry: &Entry| &self.bytes[entry.payload.start - KIND_LEN - 8..entry.payload.end];
         StateWriter { sections: self.unread.iter().flat_map(whole).copied().collect() }

@@ -10,7 +10,7 @@ use crate::command::Run;
 use crate::linux;
 
 /// The line that init prints before it becomes a shell on the console.
-pub const READY: &str = "@ready";
+pub(crate) const READY: &str = "@ready";
 
 /// Without echo and prompts, the console carries only what commands print.
 pub(crate) const INIT: &str = r#"#!/bin/busybox sh
@@ -35,7 +35,7 @@ pub struct Initramfs {
 
 impl Initramfs {
     /// One whose init loads the modules, writes its arguments to `/init-arguments`, prints
-    /// [`READY`] and becomes a shell.
+    /// `READY` and becomes a shell.
     pub fn busybox() -> Result<Self> {
         let mut archive = Self { bytes: Vec::new(), entries: 0, modules: Vec::new() };
         for folder in ["bin", "dev", "mnt", "modules", "proc", "sys", "tmp"] {
