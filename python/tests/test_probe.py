@@ -46,9 +46,10 @@ def test_a_flood_of_output_is_cut_and_unread_input_is_no_error(
     assert len(result.stdout) == len(result.stderr) == 16 << 20
 
     program.write_text("#!/bin/sh\n(head -c 20M /dev/zero; echo calve: it died) >&2; exit 125\n")
-    with monkeypatch.context() as patch, pytest.raises(CalveError, match="it died$"):
+    with monkeypatch.context() as patch:
         patch.setenv("CALVE_PROGRAM", str(program))
-        Sandbox("any").exec(["flood"])
+        with pytest.raises(CalveError, match=r"it died$"):
+            Sandbox("any").exec(["flood"])
 
 
 def test_forks_and_snapshots_begin_alike_and_then_part(snapshot: Path) -> None:
