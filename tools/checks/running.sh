@@ -65,13 +65,19 @@ stage() {
   install -D -t "$out/$1/examples" "$target/debug/examples/clone"
 }
 
-# Builds everything for debugging, and stages it with the test binaries. $out/tests lists those, each
-# after its package's folder.
-build_tests() {
-  local name test='.*"manifest_path":"\([^"]*\)/Cargo.toml".*"test":true},.*"executable":"\([^"]*\)".*'
+# Runs a cargo command on the workspace, and lists its test binaries, each after its package's folder.
+test_binaries() {
+  local test='.*"manifest_path":"\([^"]*\)/Cargo.toml".*"test":true},"features".*"executable":"\([^"]*\)".*'
   # Debug builds are linked dynamically and release builds statically, so that both get jailed.
-  CALVE_LINK=dynamic cargo build --locked --workspace --all-targets \
-    --message-format=json-render-diagnostics | sed -n "s|$test|\1\t\2|p" >"$out/tests"
+  CALVE_LINK=dynamic cargo "$@" --locked --workspace --message-format=json-render-diagnostics |
+    sed -n "s|$test|\1\t\2|p"
+}
+
+# Builds everything for debugging, and stages it with the test binaries, which $out/tests lists.
+build_tests() {
+  local name
+  test_binaries build --all-targets >"$out/tests"
+  test_binaries test --no-run --example fixture >>"$out/tests"
   for name in deps/probe deps/linux deps/soak examples/fixture; do
     install "$(cut -f2 "$out/tests" | grep "/$name-[0-9a-f]*$")" "$out/${name#*/}"
   done
