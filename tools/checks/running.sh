@@ -65,21 +65,23 @@ stage() {
   install -D -t "$out/$1/examples" "$target/debug/examples/clone"
 }
 
-# Runs a cargo command on the workspace, and lists its test binaries, each after its package's folder.
+# Runs a cargo command on the workspace, and prints its message about each test binary.
 test_binaries() {
-  local test='.*"manifest_path":"\([^"]*\)/Cargo.toml".*"test":true},"features".*"executable":"\([^"]*\)".*'
   # Debug builds are linked dynamically and release builds statically, so that both get jailed.
   CALVE_LINK=dynamic cargo "$@" --locked --workspace --message-format=json-render-diagnostics |
-    sed -n "s|$test|\1\t\2|p"
+    grep '"test":true},"features"'
 }
 
-# Builds everything for debugging, and stages it with the test binaries, which $out/tests lists.
+# Builds everything for debugging, and stages it with the test binaries. $out/tests lists those, each
+# after its package's folder.
 build_tests() {
-  local name
-  test_binaries build --all-targets >"$out/tests"
-  test_binaries test --no-run --example fixture >>"$out/tests"
-  for name in deps/probe deps/linux deps/soak examples/fixture; do
-    install "$(cut -f2 "$out/tests" | grep "/$name-[0-9a-f]*$")" "$out/${name#*/}"
+  local name folder='"manifest_path":"\([^"]*\)/Cargo.toml"' binary='"executable":"\([^"]*\)"'
+  # Cargo also builds the targets that say that they have no tests.
+  test_binaries build --all-targets |
+    sed -n "s|.*$folder.*\"test\":true},\"profile\".*$binary.*|\1\t\2|p" >"$out/tests"
+  for name in probe linux soak; do
+    install "$(cut -f2 "$out/tests" | grep "/deps/$name-[0-9a-f]*$")" "$out/$name"
   done
+  install "$(test_binaries test --no-run --example fixture | sed "s|.*$binary.*|\1|")" "$out/fixture"
   stage debug "$target/debug"
 }
