@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
 
+use rustix::fs::{MemfdFlags, memfd_create};
 use vm_memory::{Bytes, GuestAddress};
 
 use super::*;
@@ -44,17 +45,18 @@ fn assert_holds(file: &File, model: &[u8]) {
     expected.chunks_mut(PAGE_SIZE).zip(model).for_each(|(page, &byte)| page[PAGE_SIZE - 1] = byte);
     file.read_exact_at(&mut stored, 0).unwrap();
     assert!(stored == expected);
-    // The file system's own extent blocks count too.
     let used = model.iter().filter(|&&byte| byte != 0).count() as u64;
-    assert!(file.metadata().unwrap().blocks() <= (used + 8) * 8, "a page of zeros was stored");
+    assert!(file.metadata().unwrap().blocks() <= used * 8, "a page of zeros was stored");
 }
 
 #[test]
 fn full_images_and_diffs_written_in_passes_match_a_model() {
     let mut random = fastrand::Rng::with_seed(2);
     let (mut model, mut image) = (vec![0; PAGES as usize], None::<Image>);
+    // A disk that discards can take seconds to drop a file with so many holes.
+    let new_file = || File::from(memfd_create("image", MemfdFlags::CLOEXEC).unwrap());
     for generation in 0..12 {
-        let (ram, file) = (map(image.clone()), tempfile::tempfile().unwrap());
+        let (ram, file) = (map(image.clone()), new_file());
         let parent = image.filter(|_| generation % 4 != 0);
         scribble(&ram, &mut model, &mut random, 2500);
         let mut writer = ImageWriter::new(&ram, &file, parent.as_ref(), false).unwrap();
@@ -74,7 +76,7 @@ fn full_images_and_diffs_written_in_passes_match_a_model() {
                 Image::flat(file)
             }
         };
-        let flat = tempfile::tempfile().unwrap();
+        let flat = new_file();
         flatten(&new, PAGES, &flat).unwrap();
         assert_holds(&flat, &model);
         image = Some(new);

@@ -7,6 +7,7 @@ use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::{Duration, UNIX_EPOCH};
 
 use calve_image::{Cache, Error, Image, Options};
 use serde_json::{Value, json};
@@ -120,6 +121,8 @@ pub(crate) fn compress(program: &str, bytes: &[u8]) -> Vec<u8> {
     let mut input = NamedTempFile::new().unwrap();
     input.write_all(bytes).unwrap();
     let package = if program == "xz" { "xz-utils" } else { program };
+    // gzip stores this time, and the same bytes must get the same digest.
+    input.as_file().set_modified(UNIX_EPOCH + Duration::from_secs(1)).unwrap();
     run(tool(program, package).args(["-1", "-c"]).stdin(input.reopen().unwrap()))
 }
 
