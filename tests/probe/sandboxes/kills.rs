@@ -6,12 +6,11 @@ use std::time::{Duration, Instant};
 
 use calve_tests::command::Running;
 use calve_tests::desk::Desk;
+use calve_tests::needs::is_lab;
 use calve_tests::prelude::*;
 use rustix::process::Signal;
 
 use super::stamped_sum;
-
-const ROUNDS: u32 = 25;
 
 /// Runs `round` with moments that are spread over the time that the command takes on this host.
 fn at_random_moments(
@@ -33,7 +32,8 @@ fn at_random_moments(
     })?;
     let seed = std::env::var("CALVE_TEST_SEED").map_or(Ok(1), |seed| seed.parse())?;
     let mut random = fastrand::Rng::with_seed(seed);
-    for _ in 0..ROUNDS {
+    // A round takes seconds in the lab.
+    for _ in 0..if is_lab() { 4 } else { 25 } {
         // Most happens early on.
         let moment = length.mul_f64(random.f64().powi(2));
         round(&mut || start().inspect(|_| sleep(moment)))
