@@ -49,10 +49,12 @@ fn a_command_has_the_sandboxs_settings_unless_it_has_its_own() -> Result<()> {
 fn signals_a_timeout_and_a_terminal_reach_the_command() -> Result<()> {
     require!(StandardKvm, Root, Python);
     let desk = start("")?;
+    // The child tells that it has started, or it could miss a signal to its group.
+    let parent = r#"trap "exit 7" TERM; sh -c "echo; exec sleep 9999" & wait"#;
     let when_started = |signal| {
         format!(
             "rm -f pipe; mkfifo pipe
-            calve exec a -- sh -c 'trap \"exit 7\" TERM; echo; sleep 9999 & wait' >pipe 2>&1 &
+            calve exec a -- sh -c '{parent}' >pipe 2>&1 &
             exec <pipe; read; kill -{signal} $!; wait $!"
         )
     };
