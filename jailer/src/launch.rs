@@ -92,9 +92,11 @@ pub fn launch(options: &Options) -> Result<Launched> {
     let mut parent = None;
     if options.daemonize || options.new_pid_ns {
         let (mut confirmation, writer) = io::pipe().during(|| "create a pipe")?;
+        let (mut go_ahead, mut gate) = io::pipe().during(|| "create a pipe")?;
         if let Some(child) = fork(options.new_pid_ns, &mut cgroups)? {
             drop(writer);
             write_pid(child)?;
+            gate.write_all(&[0]).during(|| "start the monitor")?;
             // A monitor that ends without a word has failed.
             let (mut status, mut last_words) = ([1], String::new());
             if confirmation.read_exact(&mut status).is_err() || status != [0] {
@@ -104,6 +106,9 @@ pub fn launch(options: &Options) -> Result<Launched> {
             }
             return Ok(Launched::Parent { status: status[0], last_words });
         }
+        // A client that finds the API may read the pid file next.
+        drop(gate);
+        go_ahead.read_exact(&mut [0]).during(|| "wait for the pid file")?;
         parent = Some(writer);
     } else {
         write_pid(std::process::id())?;

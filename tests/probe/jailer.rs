@@ -93,6 +93,20 @@ fn the_reported_pid_is_the_monitors_even_if_the_launcher_leads_its_group() -> Re
     Ok(())
 }
 
+#[test]
+fn the_pid_file_is_written_before_the_api_answers_even_by_a_slow_jailer() -> Result<()> {
+    require!(Kvm, Root);
+    let scratch = Scratch::new()?;
+    let jail = scratch.jail().with(["--new-pid-ns"]);
+    let slowly = ["strace", "-o", "/dev/null", "-e", "inject=write:delay_enter=300ms"];
+    let mut vm = jail.start_from(wrapped(&slowly, &jail.command()))?;
+    let reported = jail.reported_pid();
+    let peer = rustix::net::sockopt::socket_peercred(vm.connection()?.stream())?;
+    let monitor = Process::adopt(peer.pid.as_raw_pid() as u32)?;
+    assert_eq!(reported?, monitor.pid());
+    Ok(())
+}
+
 /// A launcher that is told of success would wait for a socket that never comes.
 #[test]
 fn a_jailer_that_forks_reports_a_monitor_that_cannot_listen() -> Result<()> {
