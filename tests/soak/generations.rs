@@ -111,7 +111,11 @@ fn a_sandbox_that_is_saved_again_and_again_does_not_grow() -> Result<()> {
     let count = sized(8, 500);
     without_leaks(count, "snapshots and as many forks of one sandbox", |desk| {
         let boot = Builder::from_kernel(desk.scratch.path("probe")).memory_mib(32);
-        let parent = desk.adopt(boot.name(&desk.tag))?.start()?;
+        // Left to itself, glibc keeps some large buffers, in steps that would hide or mimic a leak.
+        desk.sh(r#"printf '#!/bin/bash\nMALLOC_MMAP_THRESHOLD_=65536 exec %q "$@"' \
+            "$(realpath "$(command -v calve)")" | install /dev/stdin frugal"#)?;
+        let frugal = desk.scratch.path("frugal");
+        let parent = desk.adopt(boot.name(&desk.tag))?.program(frugal).start()?;
         ask(&parent, "churn 1")?;
         let round = || {
             parent.snapshot(desk.scratch.path("snap"))?;
@@ -119,18 +123,19 @@ fn a_sandbox_that_is_saved_again_and_again_does_not_grow() -> Result<()> {
             assert_eq!(ask(&fork, "churn-check")?, 0);
             anyhow::Ok(())
         };
-        // The allocator settles in the first few.
         (0..WARM_UP).try_for_each(|_| round())?;
         let info = desk.info(&desk.tag)?;
-        let pid = |field| serde_json::from_value(info[field].clone()).map(Process::of);
-        let processes = [pid("pid")?, pid("supervisor_pid")?];
-        let measure = |process| anyhow::Ok((Census::of(process)?, process.kib("VmData")?));
-        let before = [measure(&processes[0])?, measure(&processes[1])?];
+        let measure = |pid: &str, size| {
+            let process = Process::of(serde_json::from_value(info[pid].clone())?);
+            anyhow::Ok((Census::of(&process)?, process.kib(size)?, process, size))
+        };
+        // The guest touches more of its RAM, and the supervisor may keep a spare stack.
+        let before = [measure("pid", "VmData")?, measure("supervisor_pid", "RssAnon")?];
         (WARM_UP..count).try_for_each(|_| round())?;
-        for (process, (census, kib)) in processes.iter().zip(before) {
-            census.await_again(process)?;
-            let kib_now = process.kib("VmData")?;
-            assert!(kib_now < kib + 1024, "{kib} KiB became {kib_now}");
+        for (census, kib, process, size) in before {
+            census.await_again(&process)?;
+            eventually("it has not grown", || Ok(process.kib(size)? < kib + 512))
+                .with_context(|| format!("{size} of {kib} KiB became {:?}", process.kib(size)))?;
         }
         Ok(())
     })
