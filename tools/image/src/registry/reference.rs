@@ -29,10 +29,6 @@ impl Reference {
             Some((name, tag)) if !tag.contains('/') => (name, tag),
             _ => (name, "latest"),
         };
-        let is_host = |first: &str| {
-            first == "localhost"
-                || first.contains(|c: char| c == '.' || c == ':' || c.is_uppercase())
-        };
         let (registry, path) = match name.split_once('/') {
             Some((first, path)) if is_host(first) => (canonical_registry(first), path),
             _ => (DOCKER_HUB.to_owned(), name),
@@ -59,8 +55,15 @@ impl Reference {
 impl fmt::Display for Reference {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let separator = if self.digest.is_some() { '@' } else { ':' };
-        write!(f, "{}/{}{separator}{}", self.registry, self.repository, self.version())
+        // In lower case, a host of one word would read as a user of Docker Hub.
+        let host = &self.registry;
+        let host = if is_host(host) { host.clone() } else { host.to_ascii_uppercase() };
+        write!(f, "{host}/{}{separator}{}", self.repository, self.version())
     }
+}
+
+fn is_host(first: &str) -> bool {
+    first == "localhost" || first.contains(|c: char| c == '.' || c == ':' || c.is_uppercase())
 }
 
 /// Docker Hub goes by several names, of which one serves images.
@@ -115,7 +118,8 @@ mod tests {
             ("a/b__c--d.e", "registry-1.docker.io/a/b__c--d.e:latest"),
             ("localhost:5000", "registry-1.docker.io/library/localhost:5000"),
             ("localhost/a", "localhost/a:latest"),
-            ("Host/a", "host/a:latest"),
+            ("Host/a", "HOST/a:latest"),
+            ("HOST/a", "HOST/a:latest"),
             ("[::1]:5000/a", "[::1]:5000/a:latest"),
             ("r.example:5000/a/b/c:V1", "r.example:5000/a/b/c:V1"),
             (&format!("r.example/a:1@{digest}"), &format!("r.example/a@{digest}")),
