@@ -9,15 +9,15 @@ fn main() -> io::Result<()> {
     embed_manual()
 }
 
-/// The lab may not see the pages.
+/// The lab may not see the pages. Links lead to them, so that `cargo package` takes them along.
 fn embed_manual() -> io::Result<()> {
-    println!("cargo::rerun-if-changed=../README.md");
-    println!("cargo::rerun-if-changed=../docs");
-    let mut pages = vec![("README.md".into(), fs::read_to_string("../README.md")?)];
-    for entry in fs::read_dir("../docs")? {
+    println!("cargo::rerun-if-changed=pages/README.md");
+    println!("cargo::rerun-if-changed=pages/docs");
+    let mut pages = vec![("README.md".into(), fs::read_to_string("pages/README.md")?)];
+    for entry in fs::read_dir("pages/docs")? {
         let name = entry?.file_name().to_string_lossy().into_owned();
         if name.ends_with(".md") {
-            pages.push((name.clone(), fs::read_to_string(format!("../docs/{name}"))?));
+            pages.push((name.clone(), fs::read_to_string(format!("pages/docs/{name}"))?));
         }
     }
     pages.sort();
