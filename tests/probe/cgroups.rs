@@ -68,7 +68,8 @@ fn a_monitor_that_cannot_start_its_threads_says_so() -> Result<()> {
     let mut vm = jail.start()?;
     assert!(vm.boot(jail.link(&scratch.probe_kernel()?)?, 8, 32).is_err());
     assert_eq!(vm.wait(PATIENCE)?.code(), Some(1));
-    assert_mentions(&vm.stderr()?, &["start a thread"]);
+    // KVM starts one too, at the first vCPU's first run, and either may be the one too many.
+    assert_mentions(&vm.stderr()?, &["cannot start", " thread"]);
     Ok(())
 }
 
