@@ -19,7 +19,7 @@ use crate::error::{During, Result};
 const PIECE_WORDS: usize = 32;
 
 impl Vm {
-    /// Starts the log, empty, or stops it. While it is on, the guest gets no huge pages.
+    /// Starts the log or empties it, or else stops it. While it is on, the guest gets no huge pages.
     pub fn log_writes(&self, is_wanted: bool) -> Result<()> {
         if !is_wanted {
             return self.set_memory_slots(false);

@@ -140,7 +140,7 @@ impl Machine {
             ram: Arc::new(ram),
             huge_pages,
             origin: saved.map(|saved| saved.about.id),
-            tracking: Tracking::default(),
+            tracking: Tracking::new(host, huge_pages),
             debugging,
         };
         machine.serving_gdb(gdb)

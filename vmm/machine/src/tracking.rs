@@ -3,13 +3,23 @@
 
 use calve_snapshot::memory::PageSet;
 
-use crate::{Machine, Result};
+use crate::{Host, HugePages, Machine, Result};
 
-#[derive(Default)]
 pub(crate) struct Tracking {
     is_logging: bool,
+    /// Whether KVM's log outlasts a snapshot. While nobody clears it, it costs only huge pages.
+    keeps_kvm_log: bool,
     /// What was written since [`Machine::track_changes`], as far as the logs have been read.
     pub(crate) changes: Option<PageSet>,
+}
+
+impl Tracking {
+    pub(crate) fn new(host: &Host, huge_pages: HugePages) -> Self {
+        // To drop its log, KVM visits every page for those that could be huge again. With PVM's
+        // shadow paging, a vCPU that faults meanwhile waits about 10 ms for each GiB.
+        let keeps_kvm_log = host.is_pvm && huge_pages == HugePages::None;
+        Self { is_logging: false, keeps_kvm_log, changes: None }
+    }
 }
 
 impl Machine {
@@ -20,7 +30,9 @@ impl Machine {
             // After a failure KVM may log only some of RAM, which is as good as none.
             self.tracking.is_logging = false;
             self.buses.virtio.iter().for_each(|device| device.log_writes(is_wanted));
-            self.vm.log_writes(is_wanted)?;
+            if is_wanted || !self.tracking.keeps_kvm_log {
+                self.vm.log_writes(is_wanted)?;
+            }
             self.tracking.is_logging = is_wanted;
         }
         Ok(())
