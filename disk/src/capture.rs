@@ -13,7 +13,7 @@ use crate::header::BackingName;
 use crate::immutable::Builder;
 use crate::layer::{Source, Stack};
 use crate::layout::cluster_pieces;
-use crate::{Disk, LayerId, sys};
+use crate::{Disk, LayerId};
 
 /// A capture in progress, from [`Disk::begin_capture`].
 ///
@@ -77,7 +77,7 @@ impl Capture {
                         let from = offset + (piece.start - extent.start);
                         let (to, len) = (builder.add_data(&piece)?, piece.end - piece.start);
                         copied += len;
-                        sys::copy(file.as_file(), from, builder.file(), to, len)
+                        file.copy(from, builder.file(), to, len)
                     })
                 }
             })?;

@@ -1,6 +1,7 @@
 //! Opening the files of a layered disk, and checking that they belong together.
 
 use std::fs::File;
+use std::sync::Arc;
 
 use crate::error::{Error, LayerDefect, Result};
 use crate::file::DataFile;
@@ -9,7 +10,7 @@ use crate::layer::{Layer, Stack};
 use crate::layout::{Layout, REFCOUNT_TABLE_OFFSET};
 use crate::map::ClusterMap;
 use crate::private::PrivateLayer;
-use crate::{LayerId, sys};
+use crate::{LayerId, Supplier, sys};
 
 /// Where a layered disk keeps its writes.
 ///
@@ -45,11 +46,11 @@ pub(crate) struct Chain {
 }
 
 impl Chain {
-    pub(crate) fn open(files: Vec<File>, top: Top) -> Result<Self> {
+    pub(crate) fn open(files: Vec<(File, Option<Arc<dyn Supplier>>)>, top: Top) -> Result<Self> {
         let mut lower = Vec::with_capacity(files.len());
         let (mut base, mut below) = (None, None);
-        for (position, file) in files.into_iter().enumerate() {
-            let (layer, info) = open_immutable(file, below, position)?;
+        for (position, (file, supplier)) in files.into_iter().enumerate() {
+            let (layer, info) = open_immutable(file, supplier, below, position)?;
             lower.push(layer);
             base = base.or(Some(info.id));
             below = Some(info);
@@ -82,6 +83,7 @@ impl Chain {
 
 fn open_immutable(
     file: File,
+    supplier: Option<Arc<dyn Supplier>>,
     below: Option<LayerInfo>,
     position: usize,
 ) -> Result<(Layer, LayerInfo)> {
@@ -100,8 +102,8 @@ fn open_immutable(
     if len < layout.fixed_len() {
         return Err(too_short(len, position));
     }
-    let map = ClusterMap::stored(layout.bounds(len), position);
-    Ok((Layer { file: DataFile::new(file), map }, info))
+    let map = ClusterMap::stored(layout.bounds(len), position, supplier.clone());
+    Ok((Layer { file: DataFile::supplied_by(file, supplier), map }, info))
 }
 
 fn reopen_private(

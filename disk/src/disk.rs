@@ -3,6 +3,7 @@
 use std::fmt;
 use std::fs::File;
 use std::ops::Range;
+use std::sync::Arc;
 
 use vm_memory::VolatileSlice;
 use vm_memory::bitmap::BitmapSlice;
@@ -14,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::file::{DataFile, Wait};
 use crate::layer::{Layer, Source};
 use crate::private::PrivateLayer;
-use crate::{LayerId, Top, sys};
+use crate::{LayerId, Supplier, Top, sys};
 
 /// A raw image or a chain of layers, which many threads may use at once.
 ///
@@ -48,6 +49,11 @@ impl Disk {
     ///
     /// Only headers are read, unless an existing top has tables to check.
     pub fn layered(lower: Vec<File>, top: Top) -> Result<Self> {
+        Self::supplied(lower.into_iter().map(|file| (file, None)).collect(), top)
+    }
+
+    /// Like [`layered`](Self::layered), but a file that has a [`Supplier`] is still arriving.
+    pub fn supplied(lower: Vec<(File, Option<Arc<dyn Supplier>>)>, top: Top) -> Result<Self> {
         let chain = Chain::open(lower, top)?;
         Ok(Self::new(chain.last_immutable.size, Storage::Layered(Box::new(chain))))
     }
@@ -67,7 +73,7 @@ impl Disk {
         self.chain().map(|chain| chain.last_immutable.id)
     }
 
-    /// The file of a layered disk's base.
+    /// The file of a layered disk's base. If it has a [`Supplier`], parts of it may be missing.
     pub fn base_file(&self) -> Option<&File> {
         self.chain().map(|chain| chain.lower[0].file.as_file())
     }
@@ -129,7 +135,7 @@ impl Disk {
         sys::set_len(dest, self.size)?;
         chain.stack().walk(0..self.size, Wait::Yes, |extent, source| match source {
             Source::File(file, offset) => {
-                sys::copy(file.as_file(), offset, dest, extent.start, extent.end - extent.start)
+                file.copy(offset, dest, extent.start, extent.end - extent.start)
             }
             Source::Absent | Source::Zero => Ok(()),
         })

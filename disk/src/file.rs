@@ -2,8 +2,8 @@
 
 use std::fs::File;
 use std::io::ErrorKind;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use rustix::io::Errno;
 use vm_memory::bitmap::BitmapSlice;
@@ -11,6 +11,7 @@ use vm_memory::bitmap::BitmapSlice;
 use crate::POISONED;
 use crate::buffers::{Buffers, Transfer};
 use crate::error::{Error, Result};
+use crate::supplier::Supplier;
 use crate::sys::{self, Call};
 
 /// Whether a read may wait for the storage, a lock or a table.
@@ -22,6 +23,7 @@ pub(crate) enum Wait {
 
 pub(crate) struct DataFile {
     file: File,
+    supplier: Option<Arc<dyn Supplier>>,
     lacks_nowait: AtomicBool,
     /// Linux reports a failed writeback to one `fdatasync` only, and then forgets the pages.
     /// The lock is held across the call so that a second one cannot succeed in the meantime.
@@ -31,7 +33,12 @@ pub(crate) struct DataFile {
 
 impl DataFile {
     pub(crate) fn new(file: File) -> Self {
-        Self { file, lacks_nowait: AtomicBool::new(false), sync_failure: Mutex::new(None) }
+        Self::supplied_by(file, None)
+    }
+
+    pub(crate) fn supplied_by(file: File, supplier: Option<Arc<dyn Supplier>>) -> Self {
+        let lacks_nowait = AtomicBool::new(false);
+        Self { file, supplier, lacks_nowait, sync_failure: Mutex::new(None) }
     }
 
     pub(crate) fn as_file(&self) -> &File {
@@ -49,6 +56,14 @@ impl DataFile {
             Wait::No if self.lacks_nowait.load(Ordering::Relaxed) => return Err(Error::WouldBlock),
             Wait::No => Transfer::ReadCached,
         };
+        if let Some(supplier) = &self.supplier {
+            let range = offset..offset + buffers.len();
+            match wait {
+                Wait::Yes => supplier.wait_for(range),
+                Wait::No if supplier.has(range) => {}
+                Wait::No => return Err(Error::WouldBlock),
+            }
+        }
         while buffers.len() > 0 {
             match (buffers.transfer(transfer, &self.file, offset), wait) {
                 // Some kernels return 0 for uncached data. A read that waits tells which it is.
@@ -63,6 +78,14 @@ impl DataFile {
             }
         }
         Ok(())
+    }
+
+    /// Copies `len` bytes at `from` to `dest` at `to`.
+    pub(crate) fn copy(&self, from: u64, dest: &File, to: u64, len: u64) -> Result<()> {
+        if let Some(supplier) = &self.supplier {
+            supplier.wait_for(from..from + len);
+        }
+        sys::copy(&self.file, from, dest, to, len)
     }
 
     pub(crate) fn write(

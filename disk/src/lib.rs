@@ -25,6 +25,7 @@ mod layer;
 mod layout;
 mod map;
 mod private;
+mod supplier;
 mod sys;
 #[cfg(test)]
 mod tests;
@@ -36,6 +37,7 @@ pub use disk::Disk;
 pub use error::Error;
 pub use id::LayerId;
 pub use immutable::import;
+pub use supplier::Supplier;
 
 /// A lock is poisoned only by a panic, after which the tables cannot be trusted with a file.
 const POISONED: &str = "another thread panicked while it used the disk";

@@ -7,7 +7,7 @@ use std::collections::btree_map::Entry::Vacant;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::ops::Range;
-use std::sync::RwLock;
+use std::sync::{Arc, RwLock};
 
 use crate::allocator::Allocator;
 use crate::error::{Error, Result};
@@ -16,7 +16,7 @@ use crate::layout::{
     Bounds, CLUSTER, Content, Entry, L1_ENTRY_LEN, L1_OFFSET, L2_ENTRY_LEN, TABLE_SPAN,
     encode_pointer, round_down, subcluster_mask,
 };
-use crate::{POISONED, sys};
+use crate::{POISONED, Supplier, sys};
 
 const PAGE_LEN: usize = 4096;
 const PAGE_ENTRIES: usize = PAGE_LEN / L2_ENTRY_LEN;
@@ -34,6 +34,16 @@ pub(crate) struct ClusterMap {
 struct Stored {
     bounds: Bounds,
     position: usize,
+    supplier: Option<Arc<dyn Supplier>>,
+}
+
+impl Stored {
+    fn read(&self, file: &File, bytes: &mut [u8], offset: u64) -> Result<()> {
+        if let Some(supplier) = &self.supplier {
+            supplier.wait_for(offset..offset + bytes.len() as u64);
+        }
+        sys::read_exact(file, bytes, offset)
+    }
 }
 
 /// Tables and pages are keyed by the first disk offset that they map.
@@ -78,8 +88,12 @@ impl ClusterMap {
     }
 
     /// The map of the file at `position` in a chain. Nothing is read yet.
-    pub(crate) fn stored(bounds: Bounds, position: usize) -> Self {
-        Self { stored: Some(Stored { bounds, position }), state: RwLock::default() }
+    pub(crate) fn stored(
+        bounds: Bounds,
+        position: usize,
+        supplier: Option<Arc<dyn Supplier>>,
+    ) -> Self {
+        Self { stored: Some(Stored { bounds, position, supplier }), state: RwLock::default() }
     }
 
     /// The content at the start of `range`, and for how many of the range's bytes it goes on.
@@ -114,7 +128,7 @@ impl ClusterMap {
 
     fn load_l1_entry(&self, file: &File, stored: &Stored, offset: u64) -> Result<()> {
         let mut bytes = [0; L1_ENTRY_LEN];
-        sys::read_exact(file, &mut bytes, l1_entry_offset(offset))?;
+        stored.read(file, &mut bytes, l1_entry_offset(offset))?;
         let mut state = self.state.write().expect(POISONED);
         if let Vacant(slot) = state.tables.entry(round_down(offset, TABLE_SPAN)) {
             let table =
@@ -126,7 +140,7 @@ impl ClusterMap {
 
     fn load_page(&self, file: &File, stored: &Stored, table: u64, offset: u64) -> Result<()> {
         let mut bytes = [0; PAGE_LEN];
-        sys::read_exact(file, &mut bytes, page_offset(table, offset))?;
+        stored.read(file, &mut bytes, page_offset(table, offset))?;
         let mut state = self.state.write().expect(POISONED);
         if let Vacant(slot) = state.pages.entry(round_down(offset, PAGE_SPAN)) {
             let mut page = empty_page();

@@ -60,7 +60,7 @@ impl PrivateLayer {
         let layout = Layout::new(self.parent.size);
         let mut allocator = Allocator::scan(self.file(), file_len, layout, position)?;
         allocator.write_all(self.file())?;
-        self.layer.map = ClusterMap::stored(layout.bounds(allocator.file_len()), position);
+        self.layer.map = ClusterMap::stored(layout.bounds(allocator.file_len()), position, None);
         self.allocator = Mutex::new(Some(allocator));
         Ok(())
     }

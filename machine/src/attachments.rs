@@ -149,6 +149,7 @@ impl Attachments {
                 image: self.disks.remove(&drive.id)?,
                 layer: self.layers.remove(&drive.id),
                 overlay: self.overlays.remove(&drive.id),
+                stream: None,
             }),
             DeviceConfig::Net(net) => Resource::Link(Link::Tap(self.taps.remove(&net.id)?)),
             DeviceConfig::Vsock(_) => Resource::Vsock(self.vsock.take()?),

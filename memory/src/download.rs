@@ -1,4 +1,4 @@
-//! How far the download of a machine's RAM has come, so that a snapshot can wait for the rest.
+//! How far the download of a machine's RAM and disks has come, so that a snapshot can wait for the rest.
 
 use std::io;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
@@ -13,7 +13,7 @@ pub(crate) struct Download {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) enum Progress {
-    /// RAM that is not streamed is always complete.
+    /// A machine that is not streamed is always complete.
     #[default]
     Complete,
     Running,
@@ -29,12 +29,20 @@ impl Download {
         self.changed.notify_all();
     }
 
+    pub(crate) fn is_complete(&self) -> bool {
+        *self.lock() == Progress::Complete
+    }
+
     pub(crate) fn is_awaited(&self) -> bool {
         *self.lock() == Progress::Awaited
     }
 
-    /// Waits until the memory file may be read. Until then, a hole in it need not mean zeros.
+    /// Waits until the memory file and the disks' files may be read. Until then, a hole in one need
+    /// not mean zeros.
     pub(crate) fn wait(&self) -> Result<()> {
+        if self.is_complete() {
+            return Ok(());
+        }
         let mut progress = self.lock();
         if *progress != Progress::Complete {
             *progress = Progress::Awaited;
@@ -42,7 +50,7 @@ impl Download {
         let progress = self.changed.wait_while(progress, |it| *it == Progress::Awaited);
         if let Progress::Stalled(reason) = &*progress.unwrap_or_else(PoisonError::into_inner) {
             let cause = io::Error::other(reason.clone());
-            return Err(cause).during(|| "fetch the rest of the guest's RAM");
+            return Err(cause).during(|| "fetch the rest of the guest's RAM and disks");
         }
         Ok(())
     }

@@ -30,8 +30,11 @@ fn fuzz_memory() {
         b"\x00\x0c\xf1\x38\xe1{\"written\":[{\"start\":1,\"end\":2},{\"start\":4,\"end\":70000}],\
           \"used\":[{\"start\":0,\"end\":9},{\"start\":12,\"end\":16}]}"
             .to_vec(),
-        b"\x01\"AllButRam\"\n{\"Pages\":[1,70000]}\n\"More\"\n\"All\"\n".to_vec(),
-        b"\x02{\"Waiting\":{\"done\":1,\"total\":2}}\n{\"Ready\":[{\"start\":0,\"end\":9}]}\n\
+        b"\x01\"Start\"\n{\"Pages\":[1,70000]}\n\"More\"\n\"All\"\n\
+          {\"Disks\":[{\"inode\":7,\"range\":{\"start\":0,\"end\":9}}]}\n"
+            .to_vec(),
+        b"\x02{\"Waiting\":{\"done\":1,\"total\":2}}\n\
+          {\"Ready\":{\"ranges\":[{\"start\":0,\"end\":9}],\"is_all\":false}}\n\
           {\"Failed\":\"no\"}\n"
             .to_vec(),
     ];

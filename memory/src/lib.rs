@@ -1,5 +1,6 @@
 //! Live guest RAM: mapping it, finding its dirty pages, copying it to a memory image, prefetching a
-//! working set, and fetching pages on demand with userfaultfd.
+//! working set, and fetching pages on demand with userfaultfd. It also fetches the parts of a
+//! streamed clone's disks, which come from the same page server.
 //!
 //! It runs in the VMM, and the page server uses its protocol. The guest may change RAM at any
 //! moment, so nothing is assumed about what a page holds. Memory images and working sets come from
@@ -8,6 +9,7 @@
 //! Pages are numbered as in a memory image. This crate is internal to calve and has no stable
 //! interface.
 
+mod disk_stream;
 mod download;
 #[cfg(test)]
 mod fuzz;
@@ -23,6 +25,7 @@ mod working_set;
 mod writer;
 
 pub use calve_snapshot::memory::{PAGE_SIZE, PageSet, Pages};
+pub use disk_stream::{DiskStream, StreamedFile};
 pub use pagemap::PageMap;
 pub use ram::{Backing, Ram, pages_at};
 pub use stream::Stream;

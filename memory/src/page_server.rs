@@ -4,12 +4,12 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use calve_snapshot::memory::Pages;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -18,18 +18,43 @@ pub const SOCKET: &str = "pages";
 /// A busy server reports progress several times a second.
 const TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_LEN: u64 = 1 << 20;
+/// The most parts in one [`Request::Disks`].
+pub const MAX_DISK_PARTS: usize = 32;
 
 /// What a client waits for.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// What a clone needs before it starts.
-    AllButRam,
+    /// What a clone needs before it starts: the small files, and the header of each disk's file.
+    Start,
+    /// That and all of RAM, for a clone that cannot wait for a page.
+    StartAndRam,
     /// These pages of RAM.
     Pages(Vec<u64>),
-    /// Any pages that are still missing.
+    /// These parts of the disks' files.
+    Disks(Vec<DiskPart>),
+    /// Some of whatever is still missing.
     More,
     /// The whole snapshot.
     All,
+}
+
+/// Some bytes of a disk's base or layer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DiskPart {
+    /// The file's inode. Unlike a name, it cannot stand for another file than the client has open.
+    pub inode: u64,
+    /// The bytes.
+    pub range: Range<u64>,
+}
+
+/// What has arrived, and is durable, once a request is done.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Arrived {
+    /// After [`Request::Disks`], each of its parts, widened over its neighbours that have arrived.
+    /// After any other, the pages of RAM that are new to this client.
+    pub ranges: Vec<Range<u64>>,
+    /// Whether nothing is left to fetch.
+    pub is_all: bool,
 }
 
 /// What the server answers.
@@ -42,8 +67,8 @@ pub enum Reply {
         /// The bytes of the whole snapshot.
         total: u64,
     },
-    /// The request is done. These pages have arrived too, and are new to this client.
-    Ready(Vec<Pages>),
+    /// The request is done.
+    Ready(Arrived),
     /// Why it could not be fetched.
     Failed(String),
 }
@@ -51,6 +76,14 @@ pub enum Reply {
 /// The path of the server's socket. It fits a socket address, however long the directory's is.
 pub fn socket_in(directory: &File) -> PathBuf {
     format!("/proc/self/fd/{}/{SOCKET}", directory.as_raw_fd()).into()
+}
+
+/// Why a VMM's connection to the server has failed.
+pub(crate) fn connection_error(error: io::Error) -> io::Error {
+    io::Error::other(match error.kind() {
+        ErrorKind::WouldBlock => "the page server does not answer",
+        _ => "the page server was killed",
+    })
 }
 
 /// Either end of a connection.
@@ -76,12 +109,12 @@ impl Connection {
         &mut self,
         request: &Request,
         progress: impl Fn(u64, u64),
-    ) -> io::Result<Result<Vec<Pages>, String>> {
+    ) -> io::Result<Result<Arrived, String>> {
         self.send(request)?;
         loop {
             match self.receive()? {
                 Reply::Waiting { done, total } => progress(done, total),
-                Reply::Ready(pages) => return Ok(Ok(pages)),
+                Reply::Ready(arrived) => return Ok(Ok(arrived)),
                 Reply::Failed(reason) => return Ok(Err(reason)),
             }
         }

@@ -128,6 +128,10 @@ impl Download {
         self.synced_writes.lock().expect("no thread panics while it holds the lock")
     }
 
+    pub(crate) fn file_with_inode(&self, inode: u64) -> Option<usize> {
+        self.files.iter().position(|file| file.metadata().is_ok_and(|it| it.ino() == inode))
+    }
+
     /// For each piece, whether it has arrived.
     pub(crate) fn arrivals(&self) -> Vec<bool> {
         self.state().has_arrived.clone()

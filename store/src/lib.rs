@@ -2,9 +2,10 @@
 //! hashes, and caches them on each host that clones them.
 //!
 //! Pushes, pulls and cache look-ups run in the user's process. [`serve`] runs in a page server,
-//! `calve serve-pages`, which streams a snapshot's memory to its clones. Both are outside every
-//! jail and hold the user's credentials. They trust nothing that a store returns, which is bounded
-//! in size and checked against its hash, and nothing that a clone's VMM asks of the page server.
+//! `calve serve-pages`, which streams a snapshot's RAM and disks to its clones. Both are outside
+//! every jail and hold the user's credentials. They trust nothing that a store returns, which is
+//! bounded in size and checked against its hash, and nothing that a clone's VMM asks of the page
+//! server.
 //!
 //! This crate is internal to calve and has no stable interface. What it stores is stable, and
 //! `docs/reference/store-format.md` describes it.

@@ -59,6 +59,12 @@ pub(crate) struct Piece {
     pub(crate) hash: Hash,
 }
 
+impl Piece {
+    pub(crate) fn end(&self) -> u64 {
+        self.offset + self.len as u64
+    }
+}
+
 impl Head {
     pub(crate) const MAX_LEN: usize = 4096;
 
@@ -149,6 +155,11 @@ pub(crate) fn is_stored(name: &str) -> bool {
         && ![directory::MEMORY_DIFF, directory::DIFF, directory::CHECKSUMS].contains(&name)
         && name.len() <= 255
         && !name.contains(|character: char| character == '/' || character.is_control())
+}
+
+/// Whether a stored file is a disk's base or layer.
+pub(crate) fn is_disk(name: &str) -> bool {
+    name.ends_with(".qcow2")
 }
 
 pub(crate) fn to_json(value: &impl Serialize) -> Vec<u8> {

@@ -10,3 +10,4 @@ mod fuzz;
 mod layered;
 mod raw;
 mod refusal;
+mod supplied;

@@ -1,12 +1,15 @@
 //! Turns a drive's files into a disk, and a raw image into a base.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use calve_devices::config::{DeviceConfig, DriveConfig};
 use calve_devices::virtio::{AnyBackend, SavedBackend};
-use calve_disk::{Disk, Top};
+use calve_disk::{Disk, Supplier, Top};
+use calve_memory::StreamedFile;
 use calve_snapshot::{FilesInUse, NewFile, Role};
 
 use crate::{DiskFiles, Error, Overlay, Result};
@@ -27,7 +30,7 @@ pub(crate) fn open_drive(
     files: DiskFiles,
     saved: Option<&SavedBackend>,
 ) -> Result<AnyBackend> {
-    let DiskFiles { image, layer, overlay } = files;
+    let DiskFiles { image, layer, overlay, stream } = files;
     config.path = image.path;
     let device = DeviceConfig::Drive(config.clone());
     let mut is_scratch = false;
@@ -41,7 +44,13 @@ pub(crate) fn open_drive(
                 top
             }
         };
-        Disk::layered([image.file].into_iter().chain(layer).collect(), top)
+        let mut lower = Vec::new();
+        for file in [image.file].into_iter().chain(layer) {
+            let streamed = stream.as_ref().map(|stream| stream.of(&file)).transpose();
+            let streamed = streamed.map_err(Error::during("identify a disk's file"))?;
+            lower.push((file, streamed.map(|it| Arc::new(PageServer(it)) as Arc<dyn Supplier>)));
+        }
+        Disk::supplied(lower, top)
     } else if layer.is_some() || overlay.is_some() {
         let problem = "is not copy-on-write, so it takes no layer and no overlay";
         return Err(Error::Config(format!("{device} {problem}")));
@@ -50,6 +59,19 @@ pub(crate) fn open_drive(
     };
     let disk = disk.map_err(|error| Error::of_disk(&device, error))?;
     Ok(AnyBackend::block(config, disk, is_scratch, saved)?)
+}
+
+/// Supplies a base or a layer that is arriving from a store.
+struct PageServer(StreamedFile);
+
+impl Supplier for PageServer {
+    fn has(&self, range: Range<u64>) -> bool {
+        self.0.has(range)
+    }
+
+    fn wait_for(&self, range: Range<u64>) {
+        self.0.wait_for(range);
+    }
 }
 
 /// Locks an overlay. Also returns whether it has no name, and so need never be synced.

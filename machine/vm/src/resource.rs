@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use calve_devices::config::DeviceConfig;
 use calve_devices::virtio::{Link, VsockConnector};
+use calve_memory::DiskStream;
 
 /// One virtio device of a [`VmConfig`](crate::VmConfig).
 #[derive(Debug)]
@@ -52,6 +53,8 @@ pub struct DiskFiles {
     pub layer: Option<File>,
     /// Takes the writes to a copy-on-write drive.
     pub overlay: Option<Overlay>,
+    /// Fetches the base and the layer, if they are still being downloaded.
+    pub stream: Option<DiskStream>,
 }
 
 /// The file that takes the writes to a copy-on-write drive.

@@ -121,8 +121,8 @@ impl Builder {
     /// `file:///DIRECTORY/NAME`.
     ///
     /// The snapshot goes into [the home's cache](Home::snapshot_cache). A clone starts before its
-    /// RAM has arrived, and a `calve` process streams pages to it on demand. Where this process may
-    /// not use userfaultfd, the whole snapshot is downloaded first, with a warning.
+    /// RAM and its disk have arrived, and a `calve` process fetches their parts on demand. Where
+    /// this process may not use userfaultfd, all of RAM is downloaded first, with a warning.
     ///
     /// The first start looks the URL up. This builder and its copies keep using that snapshot, even
     /// if the name is pushed again, and it is not evicted from the cache while they live.

@@ -31,7 +31,7 @@ pub(crate) enum Source {
 pub(crate) struct OpenSnapshot {
     pub(crate) manifest: Manifest,
     pub(crate) fds: SnapshotFds,
-    /// Its directory in the cache, if its RAM is still arriving from a store.
+    /// Its directory in the cache, if its RAM or its disk is still arriving from a store.
     pub(crate) streamed_from: Option<PathBuf>,
 }
 
@@ -103,8 +103,7 @@ impl StoredSnapshot {
             None => held.insert(self.look_up(home).map_err(store_error)?),
         };
         if !(entry.is_complete() || may_stream && entry.is_streaming()) {
-            let request =
-                if may_stream && can_stream() { Request::AllButRam } else { Request::All };
+            let request = if may_stream { request_to_start() } else { Request::All };
             let progress = RefCell::new(progress);
             let report = |done_bytes, total_bytes| {
                 progress.borrow_mut()(Progress {
@@ -115,7 +114,7 @@ impl StoredSnapshot {
             };
             entry.fetch(&request, calve, &report).map_err(store_error)?;
         }
-        // Asked before the files are opened, because the last of the RAM may arrive at any time.
+        // Asked before the files are opened, because the last chunk may arrive at any time.
         let is_arriving = !entry.is_complete();
         let directory = entry.directory().to_owned();
         drop(held);
@@ -129,10 +128,10 @@ impl StoredSnapshot {
     }
 }
 
-fn can_stream() -> bool {
-    let has_userfaultfd = Userfault::open().is_some();
-    if !has_userfaultfd {
-        log::warn!("pulling the whole snapshot first; to stream it, {}", Userfault::REMEDY);
+fn request_to_start() -> Request {
+    if Userfault::open().is_some() {
+        return Request::Start;
     }
-    has_userfaultfd
+    log::warn!("pulling all of the guest's RAM first; to stream it, {}", Userfault::REMEDY);
+    Request::StartAndRam
 }

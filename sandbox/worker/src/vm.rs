@@ -5,7 +5,7 @@ use std::io::PipeWriter;
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use calve_devices::config::ShareProtocol;
-use calve_memory::Stream;
+use calve_memory::{DiskStream, Stream};
 use calve_protocol::launch::{BootSpec, RestoreSpec, VmSource};
 use calve_protocol::manifest::{INTERFACE, Manifest, ROOT_DRIVE, Share};
 use calve_protocol::{During, Fd, Result};
@@ -32,6 +32,7 @@ pub(crate) fn describe(
     resources: Resources,
 ) -> Result<VmConfig> {
     let mut vsock = VsockConfig::default();
+    let disks = stream.as_ref().map(Stream::disks);
     let (source, base, layer) = match source {
         VmSource::Boot(mut spec) => {
             vsock.is_over_console = spec.transports.has_vsock_over_console;
@@ -49,7 +50,7 @@ pub(crate) fn describe(
     vm.has_exit_ports = true;
 
     if let Some(base) = base {
-        vm.devices.push(root_drive(base, layer, resources.overlay)?);
+        vm.devices.push(root_drive(base, layer, resources.overlay, disks)?);
     }
     if manifest.has_interface {
         let config = DeviceConfig::Net(NetConfig::new(INTERFACE));
@@ -91,7 +92,12 @@ fn open_snapshot(spec: RestoreSpec, stream: Option<Stream>) -> Result<Snapshot> 
     Ok(snapshot)
 }
 
-fn root_drive(base: Fd, layer: Option<Fd>, overlay: Option<File>) -> Result<Device> {
+fn root_drive(
+    base: Fd,
+    layer: Option<Fd>,
+    overlay: Option<File>,
+    stream: Option<DiskStream>,
+) -> Result<Device> {
     let mut config = DriveConfig::new(ROOT_DRIVE);
     config.copy_on_write = true;
     let base_name = || directory::disk_base(ROOT_DRIVE).into();
@@ -99,6 +105,7 @@ fn root_drive(base: Fd, layer: Option<Fd>, overlay: Option<File>) -> Result<Devi
         image: OpenFile { file: take(base)?, path: base_name() },
         layer: layer.map(take).transpose()?,
         overlay: overlay.map(|file| Overlay { file, backing_name: base_name() }),
+        stream,
     };
     Ok(Device { config: DeviceConfig::Drive(config), resource: Resource::Disk(files) })
 }

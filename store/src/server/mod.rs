@@ -1,6 +1,7 @@
 //! The page server: the one process that fills a snapshot in the cache. It has the credentials, is
 //! outside every jail, and lasts only while a command or a clone is connected to it.
 
+mod head_start;
 mod queue;
 
 use std::io;
@@ -10,18 +11,16 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use calve_memory::page_server::{Connection, Reply, Request};
-use calve_snapshot::memory::Pages;
+use calve_memory::page_server::{Arrived, Connection, Reply, Request};
 
-use self::queue::Queue;
+use self::head_start::HeadStart;
+use self::queue::{Outcome, Queue};
 use crate::download::Download;
 use crate::parallel::TRANSFERS;
 use crate::{Cache, Error, Result, Store};
 
 /// The others are kept free for what a guest is waiting for.
 const BACKGROUND_TRANSFERS: usize = TRANSFERS / 2;
-/// How long the first clone has the link and the CPUs to itself.
-const HEAD_START: Duration = Duration::from_millis(100);
 /// How often a waiting client is sent the progress, which also shows that the server is alive.
 const HEARTBEAT: Duration = Duration::from_millis(200);
 /// How long a thread does no background transfer after a failure.
@@ -44,10 +43,9 @@ struct State {
     /// Whether a guest has asked for pages. Background transfers then sync what they write, so that
     /// little is left to sync while a guest waits.
     is_streaming: bool,
-    /// When to start on the pieces that nobody has requested.
-    background_from: Option<Instant>,
+    head_start: HeadStart,
     /// The result of turning the directory into a finished snapshot.
-    finished: Option<std::result::Result<(), String>>,
+    finished: Option<Outcome<()>>,
 }
 
 /// Serves the snapshot in `directory` until the last client has left. Transfers may still be under
@@ -62,11 +60,11 @@ pub fn serve(listener: UnixListener, directory: &Path, store: Store, cache: &Cac
     })?;
     let queue = Queue::new(&download);
     let state = State {
+        head_start: HeadStart::new(download.arrivals().contains(&true)),
         queue,
         clients: 0,
         has_had_client: false,
         is_streaming: false,
-        background_from: None,
         finished: None,
     };
     let (work, changed) = Default::default();
@@ -134,34 +132,42 @@ impl Server {
         loop {
             let request = client.receive()?;
             let outcome = self.handle(&request, &mut client)?;
-            let ready = outcome.and_then(|()| self.ready_since(&mut reported));
+            let ready = outcome.and_then(|()| self.arrived(&request, &mut reported));
             client.send(&ready.map_or_else(Reply::Failed, Reply::Ready))?;
         }
     }
 
     /// A write that the disk lost would read as zeros once it had left the page cache. So no client
     /// learns of a piece before it has been synced.
-    fn ready_since(&self, reported: &mut usize) -> std::result::Result<Vec<Pages>, String> {
-        let pages = self.lock().queue.ready_since(reported);
-        self.download.sync().map(|()| pages).map_err(|error| error.to_string())
+    fn arrived(&self, request: &Request, reported: &mut usize) -> Outcome<Arrived> {
+        let state = self.lock();
+        let ranges = if let Request::Disks(parts) = request {
+            let widened = parts.iter().map(|part| state.queue.widen(part, &self.download));
+            widened.collect::<Outcome<_>>()?
+        } else {
+            state.queue.ready_since(reported)
+        };
+        let arrived = Arrived { ranges, is_all: state.queue.is_done() };
+        drop(state);
+        self.download.sync().map(|()| arrived).map_err(|error| error.to_string())
     }
 
-    fn handle(
-        &self,
-        request: &Request,
-        client: &mut Connection,
-    ) -> io::Result<std::result::Result<(), String>> {
+    fn handle(&self, request: &Request, client: &mut Connection) -> io::Result<Outcome<()>> {
         let health = match request {
-            Request::AllButRam | Request::All => self.download.confirm(),
-            Request::Pages(_) | Request::More => self.download.check_health(),
+            Request::Start | Request::StartAndRam | Request::All => self.download.confirm(),
+            Request::Pages(_) | Request::Disks(_) | Request::More => self.download.check_health(),
         };
         if let Err(error) = health {
             return Ok(Err(error.to_string()));
         }
         let mut state = self.lock();
         state.is_streaming |= matches!(request, Request::Pages(_));
-        let mut wanted = state.queue.enqueue(request, &self.download);
-        if !wanted.is_empty() {
+        let mut wanted = match state.queue.enqueue(request, &self.download) {
+            Ok(wanted) => wanted,
+            Err(reason) => return Ok(Err(reason)),
+        };
+        let has_to_wait = !wanted.is_empty();
+        if has_to_wait {
             self.work.notify_all();
         }
         let mut next_heartbeat = Instant::now() + HEARTBEAT;
@@ -186,8 +192,11 @@ impl Server {
                     .0;
             }
         };
-        if state.background_from.is_none() {
-            state.background_from = Some(Instant::now() + HEAD_START);
+        let is_first_answer = state.head_start.end().is_none();
+        if is_first_answer || has_to_wait {
+            state.head_start.note_answer(Instant::now());
+        }
+        if is_first_answer {
             self.work.notify_all();
         }
         Ok(outcome)
@@ -196,7 +205,7 @@ impl Server {
     fn transfer(&self, works_in_background: bool) {
         let (mut state, mut backoff_until) = (self.lock(), Instant::now());
         while !state.queue.is_done() {
-            let from = state.background_from.filter(|_| works_in_background);
+            let from = state.head_start.end().filter(|_| works_in_background);
             let delay =
                 from.map(|it| it.max(backoff_until).saturating_duration_since(Instant::now()));
             let Some(piece) = state.queue.take(delay == Some(Duration::ZERO)) else {

@@ -1,19 +1,29 @@
-//! Which piece to fetch next, and which pages of RAM are ready to be mapped.
+//! Which piece to fetch next, which pages of RAM are ready to be mapped, and which parts of a disk
+//! are ready to be read.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 
-use calve_memory::page_server::Request;
+use calve_memory::page_server::{DiskPart, MAX_DISK_PARTS, Request};
+use calve_snapshot::directory::MEMORY;
 use calve_snapshot::memory::{PAGE_SIZE, Pages};
 
 use crate::Result;
 use crate::download::Download;
+use crate::manifest::{self, Piece};
 use crate::parallel::TRANSFERS;
 
 const PAGE: u64 = PAGE_SIZE as u64;
 /// RAM becomes ready in at most this many *blocks* of whole chunks. Each may become a mapping in a
 /// clone, and the kernel allows 65,530 by default.
 const MAX_BLOCKS: u64 = 16_384;
+/// The most pieces that are fetched ahead of a guest that reads in order.
+const MAX_READ_AHEAD: usize = TRANSFERS / 2;
+/// How many pieces to each side of a disk's part are looked at, to tell its reader of them too.
+const MAX_WIDENING: usize = 1024;
+
+/// The error is what a client is told.
+pub(super) type Outcome<T> = std::result::Result<T, String>;
 
 /// A piece is identified by its index in the download's list.
 pub(super) struct Queue {
@@ -41,8 +51,7 @@ impl Queue {
     pub(super) fn new(download: &Download) -> Self {
         let (Download { manifest, pieces, .. }, has_arrived) = (download, download.arrivals());
         let (memory, chunk_pages) = (manifest.memory(), manifest.chunk_bytes / PAGE);
-        let ram_pieces = pieces.partition_point(|piece| piece.file < memory)
-            ..pieces.partition_point(|piece| piece.file <= memory);
+        let ram_pieces = pieces_of_file(pieces, memory);
         let ram_pages = manifest.files[memory].bytes / PAGE;
         let block_pages = ram_pages.div_ceil(MAX_BLOCKS).max(1).next_multiple_of(chunk_pages);
         let unclaimed: BTreeSet<_> =
@@ -58,11 +67,11 @@ impl Queue {
         let total_bytes = manifest.bytes();
         Self {
             has_arrived,
-            requested: (0..ram_pieces.start)
-                .chain(ram_pieces.end..pieces.len())
+            requested: (0..pieces.len())
+                .filter(|&piece| is_needed_to_start(download, piece))
                 .chain(ram_pieces.clone().filter(is_in_working_set))
                 .collect(),
-            cursor: 0,
+            cursor: ram_pieces.start,
             failures: BTreeMap::new(),
             done_bytes: total_bytes
                 - unclaimed.iter().map(|&it| pieces[it].len as u64).sum::<u64>(),
@@ -77,10 +86,17 @@ impl Queue {
     }
 
     /// Queues the pieces that `request` still needs, and returns them.
-    pub(super) fn enqueue(&mut self, request: &Request, download: &Download) -> BTreeSet<usize> {
+    pub(super) fn enqueue(
+        &mut self,
+        request: &Request,
+        download: &Download,
+    ) -> Outcome<BTreeSet<usize>> {
         let missing = (0..self.has_arrived.len()).filter(|&piece| !self.has_arrived[piece]);
         let wanted: BTreeSet<_> = match request {
-            Request::AllButRam => missing.filter(|it| !self.ram_pieces.contains(it)).collect(),
+            Request::Start => missing.filter(|&it| is_needed_to_start(download, it)).collect(),
+            Request::StartAndRam => missing
+                .filter(|it| self.ram_pieces.contains(it) || is_needed_to_start(download, *it))
+                .collect(),
             Request::All => missing.collect(),
             Request::More => missing.take(TRANSFERS).collect(),
             Request::Pages(pages) => {
@@ -89,17 +105,56 @@ impl Queue {
                 let pieces = blocks.into_iter().flat_map(|block| self.pieces_of(block, download));
                 pieces.filter(|&piece| !self.has_arrived[piece]).collect()
             }
+            Request::Disks(parts) if parts.len() > MAX_DISK_PARTS => {
+                return Err(format!("a request has more than {MAX_DISK_PARTS} parts"));
+            }
+            Request::Disks(parts) => {
+                let mut wanted = BTreeSet::new();
+                for part in parts {
+                    let (_, pieces) = pieces_of_part(part, download)?;
+                    wanted.extend(pieces.filter(|&piece| !self.has_arrived[piece]));
+                }
+                wanted
+            }
         };
         self.failures.retain(|piece, _| !wanted.contains(piece));
-        if let (Request::Pages(_), Some(&last)) = (request, wanted.last()) {
-            self.requested.retain(|piece| !wanted.contains(piece));
-            wanted.iter().for_each(|&piece| self.requested.push_front(piece));
-            self.cursor = last;
+        if let (Request::Pages(_) | Request::Disks(_), Some(&last)) = (request, wanted.last()) {
+            let ahead = self.read_ahead(last, download);
+            self.requested.retain(|piece| !wanted.contains(piece) && !ahead.contains(piece));
+            for piece in wanted.iter().copied().chain(ahead).rev() {
+                self.requested.push_front(piece);
+            }
+            if self.ram_pieces.contains(&last) {
+                self.cursor = last;
+            }
         } else if !wanted.is_empty() {
             let queued: BTreeSet<_> = self.requested.iter().copied().collect();
             self.requested.extend(wanted.difference(&queued));
         }
-        wanted
+        Ok(wanted)
+    }
+
+    /// The pieces after `last` that a guest will probably want next. The more of those just before
+    /// it have been fetched, the likelier it is that the guest reads in order.
+    fn read_ahead(&self, last: usize, download: &Download) -> Range<usize> {
+        let file = pieces_of_file(&download.pieces, download.pieces[last].file);
+        let before = (file.start..last).rev().take(2 * MAX_READ_AHEAD);
+        let run = before.take_while(|piece| !self.unclaimed.contains(piece)).count();
+        last + 1..(last + 1 + run / 2).min(file.end)
+    }
+
+    /// The bytes in and around `part` that may be read. All of `part` must have arrived.
+    pub(super) fn widen(&self, part: &DiskPart, download: &Download) -> Outcome<Range<u64>> {
+        let (file, own) = pieces_of_part(part, download)?;
+        let all = pieces_of_file(&download.pieces, file);
+        let is_limit = |&(distance, piece): &(usize, usize)| {
+            distance == MAX_WIDENING || !self.has_arrived[piece]
+        };
+        let before = (all.start..own.start).rev().enumerate().find(is_limit);
+        let after = (own.end..all.end).enumerate().find(is_limit);
+        let start = before.map_or(0, |(_, piece)| download.pieces[piece].end());
+        let len = download.manifest.files[file].bytes;
+        Ok(start..after.map_or(len, |(_, piece)| download.pieces[piece].offset))
     }
 
     fn pieces_of(&self, block: u64, download: &Download) -> Range<usize> {
@@ -110,10 +165,7 @@ impl Queue {
     }
 
     /// The result of fetching `wanted`, once it is known. Pieces that have arrived are removed.
-    pub(super) fn outcome(
-        &self,
-        wanted: &mut BTreeSet<usize>,
-    ) -> Option<std::result::Result<(), String>> {
+    pub(super) fn outcome(&self, wanted: &mut BTreeSet<usize>) -> Option<Outcome<()>> {
         while wanted.first().is_some_and(|&piece| self.has_arrived[piece]) {
             wanted.pop_first();
         }
@@ -130,10 +182,13 @@ impl Queue {
                 return Some(piece);
             }
         }
-        let mut others = self.unclaimed.range(self.cursor..).chain(&self.unclaimed);
+        // RAM goes first, because a guest that waits for a page can do nothing else meanwhile.
+        let ram = [self.cursor..self.ram_pieces.end, self.ram_pieces.clone()];
+        let ram = ram.into_iter().flat_map(|pieces| self.unclaimed.range(pieces));
+        let mut others = ram.chain(&self.unclaimed);
         let piece = *others.next().filter(|_| in_background)?;
         self.unclaimed.remove(&piece);
-        self.cursor = piece + 1;
+        self.cursor = (piece + 1).clamp(self.ram_pieces.start, self.ram_pieces.end);
         Some(piece)
     }
 
@@ -171,4 +226,26 @@ impl Queue {
     pub(super) fn is_done(&self) -> bool {
         self.done_bytes == self.total_bytes
     }
+}
+
+/// A disk's header is read before its VMM can ask for anything, and also by other processes.
+fn is_needed_to_start(download: &Download, piece: usize) -> bool {
+    let Piece { file, offset, .. } = download.pieces[piece];
+    let name = &download.manifest.files[file].name;
+    if manifest::is_disk(name) { offset == 0 } else { name != MEMORY }
+}
+
+fn pieces_of_file(pieces: &[Piece], file: usize) -> Range<usize> {
+    pieces.partition_point(|piece| piece.file < file)
+        ..pieces.partition_point(|piece| piece.file <= file)
+}
+
+/// The file that `part` is in, and the pieces that it overlaps.
+fn pieces_of_part(part: &DiskPart, download: &Download) -> Outcome<(usize, Range<usize>)> {
+    let file = download.file_with_inode(part.inode);
+    let file = file.ok_or("its file in the cache was replaced; run the command again")?;
+    let (pieces, Range { start, end }) = (&download.pieces, part.range.clone());
+    let first = pieces.partition_point(|piece| (piece.file, piece.end()) <= (file, start));
+    let last = pieces.partition_point(|piece| (piece.file, piece.offset) < (file, end));
+    Ok((file, first..last.max(first)))
 }

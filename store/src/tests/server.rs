@@ -49,7 +49,7 @@ fn every_request_fails_once_finishing_has() {
         fs::remove_file(directory.join("memory.arriving")).unwrap();
     }));
     let mut client = connect(&fixture, store);
-    for request in [Request::All, Request::AllButRam, Request::More, Request::Pages(vec![])] {
+    for request in [Request::All, Request::Start, Request::More, Request::Pages(vec![])] {
         let reason = client.request(&request, |_, _| {}).unwrap().unwrap_err();
         assert!(reason.contains("something else changed"), "{request:?}: {reason}");
     }

@@ -3,6 +3,7 @@
 mod bucket;
 mod cache;
 mod directory;
+mod disks;
 mod library;
 mod lifecycle;
 mod streaming;

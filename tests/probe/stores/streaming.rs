@@ -90,7 +90,7 @@ fn a_killed_page_server_ends_its_clones_and_the_next_one_goes_on() -> Result<()>
 }
 
 #[test]
-fn without_userfaultfd_the_snapshot_is_pulled_first() -> Result<()> {
+fn without_userfaultfd_the_ram_is_pulled_first() -> Result<()> {
     require!(Kvm, Root);
     let (workspace, sum) = workspace_with_snapshot()?;
     workspace.sh("calve push snap file://$PWD/store/x")?;
@@ -99,8 +99,9 @@ fn without_userfaultfd_the_snapshot_is_pulled_first() -> Result<()> {
         "strace -o /dev/null -e inject=userfaultfd,ioctl:error=EPERM:when=1..2 \
             calve clone file://$PWD/store/x -- sum 16",
     )?;
-    assert_mentions(&outcome.stderr, &["pulling the whole snapshot first"]);
+    assert_mentions(&outcome.stderr, &["all of the guest's RAM first"]);
     assert_eq!(outcome.stdout.trim_end(), sum);
+    workspace.await_no_process()?;
     workspace.sh("test -e home/snapshots/*/memory")?;
     Ok(())
 }

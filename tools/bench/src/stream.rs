@@ -1,7 +1,7 @@
 //! Clones of a snapshot in an S3 server on loopback, from an empty cache.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::thread;
@@ -21,6 +21,8 @@ use crate::subject::{KERNEL, Subject, check};
 const USED_MIB: u64 = 1024;
 const CLONES: usize = 8;
 const URL: &str = "s3://bucket/stored";
+const DISK_MIB: u64 = 1024;
+const DISK_URL: &str = "s3://bucket/with-disk";
 const FIND_WEED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../s3/weed");
 
 pub(crate) fn measure(calve: &mut Subject, rounds: u32) -> Result<()> {
@@ -52,9 +54,50 @@ pub(crate) fn measure(calve: &mut Subject, rounds: u32) -> Result<()> {
                 }
             }
         }
+        root_disk(calve, server, rounds)?;
         memory(calve, server, "stored", "local")?;
         memory(calve, server, URL, "streamed")
     })
+}
+
+/// A small guest with a large root disk, which answers once it has read one MiB of that.
+fn root_disk(calve: &mut Subject, server: &S3Server, rounds: u32) -> Result<()> {
+    let (root, snapshot) = (calve.path("root.ext4"), calve.path("with-disk"));
+    run(Command::new("/sbin/mke2fs").arg("-q").arg(&root).arg("1M"))?;
+    pad_with_noise(&root, DISK_MIB << 20)?;
+    let builder = Builder::from_rootfs(&root).kernel(calve.path(KERNEL)).memory_mib(64);
+    configure(calve, builder)?.start()?.snapshot(&snapshot)?;
+    server.relay.state().bytes = 0;
+    run(command(calve, server, true).arg("push").arg(&snapshot).arg(DISK_URL))?;
+    add_traffic(calve, server, "store, with a root disk: the whole snapshot");
+    fs::remove_file(root).and_then(|()| fs::remove_dir_all(snapshot))?;
+
+    let read = format!("block-read {} {} 0x10000 4", DISK_MIB << 19, 1 << 20);
+    let clone = |calve: &Subject, flag: Option<&str>, is_relayed| {
+        let mut command = command(calve, server, is_relayed);
+        command.args(["clone", DISK_URL]).args(flag).args(["--", &read]);
+        command
+    };
+    for _ in 0..rounds {
+        for (flag, row) in [(Some("--pull"), "pull, then clone"), (None, "streamed clone")] {
+            on_answer(calve, clone(calve, flag, false), 0, |calve, start| {
+                calve.record_time(&format!("store, with a root disk: {row} to answer"), start);
+            })?;
+        }
+        server.relay.state().bytes = 0;
+        on_answer(calve, clone(calve, None, true), 0, |calve, _| {
+            add_traffic(calve, server, "store, with a root disk: fetched by that answer");
+        })?;
+    }
+    Ok(())
+}
+
+/// Makes a disk image `len` bytes long, with bytes that do not compress after its file system.
+pub(crate) fn pad_with_noise(image: &Path, len: u64) -> Result<()> {
+    let mut image = File::options().append(true).open(image)?;
+    let missing = len.saturating_sub(image.metadata()?.len());
+    io::copy(&mut File::open("/dev/urandom")?.take(missing), &mut image)?;
+    Ok(())
 }
 
 /// Makes the snapshot `stored`, and returns what `ping` answers in a clone.
@@ -91,13 +134,14 @@ fn on_answer(
     expected: u64,
     record: impl FnOnce(&mut Subject, Instant),
 ) -> Result<()> {
-    let (start, mut line) = (Instant::now(), String::new());
+    let start = Instant::now();
     let mut clone = command.spawn()?;
-    BufReader::new(clone.stdout.as_mut().context("the clone has no stdout")?)
-        .read_line(&mut line)?;
+    let stdout = BufReader::new(clone.stdout.as_mut().context("the clone has no stdout")?);
+    let mut lines = stdout.lines().map_while(io::Result::ok);
+    let line = lines.find(|line| line != "started").unwrap_or_default();
     record(calve, start);
     ensure!(
-        clone.wait()?.success() && line == format!("= {expected:x}\n"),
+        clone.wait()?.success() && line == format!("= {expected:x}"),
         "the clone answered {line:?}"
     );
     let entry = cached(calve)?;

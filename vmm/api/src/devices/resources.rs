@@ -87,7 +87,7 @@ pub fn open_disk(
         None => None,
     };
     let image = OpenFile { file, path: image_path.into() };
-    Ok(Resource::Disk(DiskFiles { image, layer, overlay }))
+    Ok(Resource::Disk(DiskFiles { image, layer, overlay, stream: None }))
 }
 
 /// Creates the vsock listener.
@@ -110,6 +110,7 @@ pub(super) fn try_clone(resource: &Resource) -> io::Result<Resource> {
             image: clone_file(&files.image)?,
             layer: files.layer.as_ref().map(File::try_clone).transpose()?,
             overlay: files.overlay.as_ref().map(clone_overlay).transpose()?,
+            stream: files.stream.clone(),
         }),
         Resource::Link(Link::Tap(tap)) => Resource::Link(Link::Tap(tap.try_clone()?)),
         Resource::Vsock(VsockSocket { listener, path, .. }) => Resource::Vsock(VsockSocket {

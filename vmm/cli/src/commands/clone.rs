@@ -26,7 +26,7 @@ Examples:
 pub(super) struct Args {
     /// The snapshot's directory, or its URL in a store: s3://BUCKET/NAME or file:///DIRECTORY/NAME
     snapshot: PathBuf,
-    /// For a URL, download the whole snapshot first instead of streaming its memory on demand
+    /// For a URL, download the whole snapshot first instead of streaming it on demand
     #[arg(long, help_heading = help::CLONES)]
     pull: bool,
     #[command(flatten)]
