@@ -9,6 +9,7 @@ mod chart;
 mod devices;
 mod fork;
 mod lifecycle;
+mod linux;
 mod net;
 mod report;
 mod sandbox;
@@ -23,7 +24,7 @@ use std::path::{self, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use calve_harness::{Namespace, Tap};
-use clap::{Parser, ValueEnum};
+use clap::{Parser, Subcommand, ValueEnum};
 
 use crate::subject::Subject;
 use crate::working_set::Cache;
@@ -34,7 +35,10 @@ use crate::working_set::Cache;
 /// Unless a group says otherwise, the guest has 512 MiB, 128 of them used, and the page cache is
 /// warm. Files go in TMPDIR.
 #[derive(Parser)]
+#[command(args_conflicts_with_subcommands = true)]
 struct Options {
+    #[command(subcommand)]
+    guest: Option<OtherGuest>,
     /// The VMM [default: calve, beside this program]
     #[arg(long, value_name = "PATH")]
     calve: Option<PathBuf>,
@@ -62,6 +66,12 @@ struct Options {
     /// Run only these groups of rows
     #[arg(long, value_name = "GROUP", value_delimiter = ',')]
     only: Vec<Group>,
+}
+
+#[derive(Subcommand)]
+enum OtherGuest {
+    /// Times a warm Python on real Linux, in place of the probe; run it by tools/bench/linux
+    Linux(linux::Options),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -149,6 +159,9 @@ impl Group {
 
 fn main() -> Result<()> {
     let options = Options::parse();
+    if let Some(OtherGuest::Linux(options)) = &options.guest {
+        return linux::run(options);
+    }
     let mut subjects = subjects(&options)?;
     let groups = if options.only.is_empty() { Group::value_variants() } else { &options.only };
     for group in groups {

@@ -60,6 +60,10 @@ impl Samples {
         }
     }
 
+    pub(crate) fn median(&self, name: &str) -> Option<f64> {
+        self.get(name).map(Row::median)
+    }
+
     fn get(&self, name: &str) -> Option<&Row> {
         self.0.iter().find(|row| row.name == name)
     }

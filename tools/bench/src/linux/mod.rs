@@ -1,0 +1,134 @@
+//! The rows on real Linux. `tools/bench/linux` builds the guest, and runs this where Linux boots.
+
+mod api;
+mod commands;
+mod home;
+mod job;
+mod setup;
+mod vmm;
+
+use std::env;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use clap::{Args, ValueEnum};
+use serde_json::json;
+
+use self::api::Vmm;
+use self::setup::{Program, Setup};
+use self::vmm::Api;
+use crate::report::{self, Samples};
+use crate::subject::CALVE;
+
+#[derive(Args)]
+pub(crate) struct Options {
+    /// The calve to measure
+    #[arg(long, value_name = "PATH")]
+    calve: PathBuf,
+    /// The small kernel's directory, which has its vmlinux and its bzImage
+    #[arg(long, value_name = "DIR")]
+    kernel: PathBuf,
+    /// An ext4 image with Python, NumPy and /worker.py
+    #[arg(long, value_name = "FILE")]
+    disk: PathBuf,
+    /// Firecracker, to compare with in the group `api`
+    #[arg(long, value_name = "PATH")]
+    firecracker: Option<PathBuf>,
+    /// A Cloud Hypervisor that has copy-on-write restore, to compare with in the group `api`
+    #[arg(long, value_name = "PATH")]
+    cloud_hypervisor: Option<PathBuf>,
+    /// Another calve, to compare with in the group `commands`
+    #[arg(long, value_name = "PATH")]
+    baseline: Option<PathBuf>,
+    /// Samples for each row; slow rows take a third as many [default: 15, or in the lab 3]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: Option<u32>,
+    /// Print JSON in place of tables
+    #[arg(long)]
+    json: bool,
+    /// Run only these groups of rows
+    #[arg(long, value_name = "GROUP", value_delimiter = ',')]
+    only: Vec<Group>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Group {
+    /// Boots and clones through each VMM's API
+    Api,
+    /// Whole `calve` commands
+    Commands,
+}
+
+impl Group {
+    /// Its key in the JSON, and its table's title.
+    fn names(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Api => ("api", "Through the API, from spawn to the answer"),
+            Self::Commands => ("commands", "Whole commands, from spawn to exit"),
+        }
+    }
+}
+
+pub(crate) fn run(options: &Options) -> Result<()> {
+    let (clock, default_rounds) = clock()?;
+    let rounds = options.rounds.unwrap_or(default_rounds);
+    let setup = Setup::new(&options.kernel, &options.disk, rounds)?;
+    let calve = setup.install(CALVE, &options.calve)?;
+    let install = |name, path: &Option<PathBuf>| {
+        path.as_ref().map(|path| setup.install(name, path)).transpose()
+    };
+    let firecracker = install("firecracker", &options.firecracker)?;
+    let cloud_hypervisor = install("cloud-hypervisor", &options.cloud_hypervisor)?;
+    let baseline = install("baseline", &options.baseline)?;
+
+    if !options.json {
+        println!("Clock: {clock}");
+        println!("\"Added\" is a clone's time less its parent's.");
+        println!("\"Times better\" compares the first two columns.");
+    }
+    let mut results = json!({"clock": clock});
+    let groups = if options.only.is_empty() { Group::value_variants() } else { &options.only };
+    for group in groups {
+        let columns = match group {
+            Group::Api => {
+                let peers =
+                    [(&firecracker, Api::Firecracker), (&cloud_hypervisor, Api::CloudHypervisor)];
+                let mut vmms = vec![Vmm::new(calve.clone(), Api::Firecracker)];
+                for (program, api) in peers {
+                    vmms.extend(program.clone().map(|program| Vmm::new(program, api)));
+                }
+                api::measure(&mut vmms, &setup)?;
+                vmms.into_iter().map(|vmm| (vmm.program.name, vmm.samples)).collect()
+            }
+            Group::Commands => {
+                let column = |calve: &Program| Ok((calve.name, commands::measure(calve, &setup)?));
+                let programs = [&calve].into_iter().chain(&baseline);
+                programs.map(column).collect::<Result<Vec<(_, Samples)>>>()?
+            }
+        };
+        let columns: Vec<_> = columns.iter().map(|(name, samples)| (*name, samples)).collect();
+        let (key, title) = group.names();
+        if options.json {
+            results[key] = report::json(&columns).parse()?;
+        } else {
+            println!("\n{title}\n{}", report::table(&columns));
+        }
+    }
+    if options.json {
+        println!("{results:#}");
+    }
+    Ok(())
+}
+
+/// Says what a millisecond is here, and how many samples a row needs. The lab is slow, but its
+/// figures repeat.
+fn clock() -> Result<(&'static str, u32)> {
+    let is_set = |name| env::var_os(name).is_some_and(|value| !value.is_empty());
+    match (is_set("CALVE_LAB"), is_set("LAB_SLOW_CLOCK")) {
+        (false, _) => Ok(("real time", 15)),
+        (true, true) => {
+            Ok(("the lab's instruction clock, where 1 ms is a million instructions", 3))
+        }
+        (true, false) => bail!("times in the lab mean nothing unless it has LAB_SLOW_CLOCK=1"),
+    }
+}
