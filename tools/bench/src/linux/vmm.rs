@@ -19,7 +19,10 @@ use crate::subject::{GUEST_MIB, check};
 /// holds this path, which is relative so that each clone has its own.
 const SERIAL_SOCKET: &str = "serial";
 
-#[derive(Clone, Copy, PartialEq)]
+/// From Firecracker's default command line. Without it, Linux waits half a second for its keyboard.
+const NO_KEYBOARD_PROBE: &str = "i8042.noaux i8042.nomux i8042.dumbkbd";
+
+#[derive(Clone, Copy)]
 pub(super) enum Api {
     Firecracker,
     CloudHypervisor,
@@ -53,7 +56,7 @@ impl Guest {
     pub(super) fn boot(&mut self, setup: &Setup, worker: Worker) -> Result<()> {
         let arguments = |own: &str| {
             let init = format!("init=/usr/bin/python3 -- /worker.py console {}", worker.name());
-            format!("console=ttyS0 quiet reboot=k panic=-1 {own} {init}")
+            format!("console=ttyS0 quiet reboot=k panic=-1 {NO_KEYBOARD_PROBE} {own} {init}")
         };
         let (vm, kernel, disk) = (&mut self.vm, setup.vmlinux(), setup.disk());
         match self.api {
