@@ -108,18 +108,33 @@ impl Connection {
     /// The next frame's type and payload.
     pub(crate) fn receive(&mut self, deadline: Option<Instant>) -> Result<(u8, Fields<'_>)> {
         loop {
-            if let Some((kind, length)) = calve_wire::parse_header(&self.received[self.consumed..])
-            {
-                if length > MAX_PAYLOAD_BYTES {
-                    return Err(Error::Protocol(format!("a frame of {length} bytes is too long")));
-                }
+            if let Some((kind, length)) = self.whole_frame()? {
                 let start = self.consumed + HEADER_BYTES;
-                if start + length <= self.received.len() {
-                    self.consumed = start + length;
-                    return Ok((kind, Fields(&self.received[start..self.consumed])));
-                }
+                self.consumed = start + length;
+                return Ok((kind, Fields(&self.received[start..self.consumed])));
             }
             self.receive_more(deadline)?;
+        }
+    }
+
+    /// Whether [`receive`](Self::receive) would return at once. If not, the stream is not readable.
+    pub(crate) fn has_frame(&mut self) -> Result<bool> {
+        while self.whole_frame()?.is_none() {
+            if !self.receive_available()? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// The type and payload length of the next frame, once all of it has arrived.
+    fn whole_frame(&self) -> Result<Option<(u8, usize)>> {
+        let unread = &self.received[self.consumed..];
+        match calve_wire::parse_header(unread) {
+            Some((_, length)) if length > MAX_PAYLOAD_BYTES => {
+                Err(Error::Protocol(format!("a frame of {length} bytes is too long")))
+            }
+            header => Ok(header.filter(|(_, length)| HEADER_BYTES + length <= unread.len())),
         }
     }
 
@@ -140,16 +155,23 @@ impl Connection {
     }
 
     fn receive_more(&mut self, deadline: Option<Instant>) -> Result<()> {
-        self.received.drain(..std::mem::take(&mut self.consumed));
-        self.received.reserve(HEADER_BYTES + MAX_PAYLOAD_BYTES);
         loop {
             self.wait(PollFlags::IN, deadline)?;
-            match net::recv(&self.stream, spare_capacity(&mut self.received), RecvFlags::DONTWAIT) {
-                Ok((0, _)) => return Err(Error::Disconnected),
-                Ok(_) => return Ok(()),
-                Err(Errno::AGAIN | Errno::INTR) => {}
-                Err(errno) => return Err(stream_error(errno)),
+            if self.receive_available()? {
+                return Ok(());
             }
+        }
+    }
+
+    /// Returns whether there were any bytes.
+    fn receive_available(&mut self) -> Result<bool> {
+        self.received.drain(..std::mem::take(&mut self.consumed));
+        self.received.reserve(HEADER_BYTES + MAX_PAYLOAD_BYTES);
+        match net::recv(&self.stream, spare_capacity(&mut self.received), RecvFlags::DONTWAIT) {
+            Ok((0, _)) => Err(Error::Disconnected),
+            Ok(_) => Ok(true),
+            Err(Errno::AGAIN) => Ok(false),
+            Err(errno) => Err(stream_error(errno)),
         }
     }
 

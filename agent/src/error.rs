@@ -3,6 +3,7 @@
 use std::io;
 
 use calve_wire::{Fields, Truncated, kind};
+use rustix::io::Errno;
 
 /// How much of a guest's text goes into a message.
 const MAX_TEXT_BYTES: usize = 1024;
@@ -62,6 +63,24 @@ impl Error {
 
     pub(crate) fn invalid(operation: impl Into<String>, problem: impl Into<String>) -> Self {
         Self::Invalid(format!("cannot {}: {}", operation.into(), problem.into()))
+    }
+
+    /// Says what an agent that does not know a request cannot do.
+    pub(crate) fn or_too_old(self, action: &str) -> Self {
+        match self {
+            Self::Guest { errno, .. } if errno == Errno::NOSYS.raw_os_error() => {
+                Self::too_old(action)
+            }
+            other => other,
+        }
+    }
+
+    pub(crate) fn too_old(action: &str) -> Self {
+        let message = format!(
+            "the guest's agent is too old to {action}, as it is in a snapshot from calve 0.1.0; \
+             boot a new sandbox to get the current one"
+        );
+        Self::Guest { errno: Errno::NOSYS.raw_os_error(), message }
     }
 
     /// The error for a frame that is not the one that the operation expects.

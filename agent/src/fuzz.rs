@@ -7,12 +7,14 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use calve_wire::{Fields, Frame, HEADER_BYTES, Truncated, kind, request};
 
-use crate::{Agent, Error, Event, Exec, Identity, Network, RandomState, Result};
+use crate::{Agent, Error, Event, Exec, Identity, Network, RandomState, Result, Timeout};
 
 const COPY_LIMIT: u64 = 100;
+const TIMEOUT: Timeout = Timeout { after: Duration::from_secs(3), grace: Duration::from_millis(5) };
 /// A socket holds this much, so the guest needs no thread.
 const MAX_INPUT_BYTES: usize = 100 << 10;
 
@@ -52,6 +54,10 @@ fn fuzz_agent() {
                 answering(bytes).identify_with(&identity(), RandomState::Fresh, None).map(drop)
             }
             (kind::FREEZE, _) => answering(bytes).freeze_for_snapshot(None).map(drop),
+            (kind::PROCESSES, _) => answering(bytes).processes().map(drop),
+            (kind::FOLLOW, _) => answering(bytes).detached(1).output_so_far(0).map(drop),
+            (kind::USAGE, _) => answering(bytes).usage(None).map(drop),
+            (kind::LIST | kind::WATCH, _) => check_paths(*operation, bytes),
             _ => answering(bytes).wait_until_ready(None),
         };
         if let Err(error) = result {
@@ -92,6 +98,22 @@ fn follow_process(operation: u8, bytes: &[u8]) -> Result<()> {
             }
         }
     }
+}
+
+/// Whatever the guest says, a path stays below the directory that was asked about.
+fn check_paths(operation: u8, bytes: &[u8]) -> Result<()> {
+    let files = answering(bytes).files(None, false);
+    let check = |path: &Path| {
+        assert!(path.components().all(|it| matches!(it, std::path::Component::Normal(_))));
+    };
+    if operation == kind::LIST {
+        return files.list("/".as_ref(), 9).map(|all| all.iter().for_each(|it| check(&it.path)));
+    }
+    let mut watcher = files.watch("/".as_ref(), true)?;
+    while let Some(change) = watcher.next(None)? {
+        check(&change.path);
+    }
+    Ok(())
 }
 
 /// Returns the bytes that its files and links had.
@@ -135,6 +157,7 @@ fn exec() -> Exec {
         terminal: Some((24, 80)),
         is_main: true,
         starts_detached: false,
+        timeout: Some(TIMEOUT),
     }
 }
 
@@ -174,7 +197,18 @@ fn samples() -> Vec<Vec<u8>> {
         vec![entry(kind::FILE, "a"), failure(kind::FAILED)],
     ];
     let frozen = Frame::new(kind::DONE).u32(2).u32(1).bytes(b"warning");
+    let described = Frame::new(kind::PROCESS).array(&[1; 24]).bytes(&[9, 0, 0, 0, 1]).flag(true);
+    let described = described.bytes(b"t").bytes(b"u").bytes(b"/").u32(1).bytes(b"ls").u32(1);
+    let link = Frame::new(kind::METADATA).bytes(b"a/b").u32(0o120_777).array(&[0; 16]);
+    let link = link.bytes(b"root").bytes(b"").u64(1).u32(2).bytes(b"c").bytes(b"/c").u32(0);
+    let change = Frame::new(kind::CHANGE).u8(1).flag(false).bytes(b"a/.b").finish();
+    let done = || number(kind::DONE, 2);
     let answers = [
+        (kind::PROCESSES, vec![described.bytes(b"A=1").flag(false).finish(), done()]),
+        (kind::FOLLOW, vec![number(kind::STARTED, 1), output.clone(), end()]),
+        (kind::USAGE, vec![Frame::new(kind::DONE).u32(2).array(&[1; 65]).finish()]),
+        (kind::LIST, vec![link.finish(), done()]),
+        (kind::WATCH, vec![done(), change, done()]),
         (kind::EXEC, vec![number(kind::STARTED, 1), output.clone(), number(kind::EXIT, 1 << 8)]),
         (kind::EXEC, vec![failure(kind::CANNOT_EXEC)]),
         (kind::ATTACH, vec![number(kind::STARTED, 1), output, number(kind::EXIT, 9)]),
@@ -187,8 +221,10 @@ fn samples() -> Vec<Vec<u8>> {
     let answer = |(operation, frames): (u8, Vec<Vec<u8>>)| {
         [&[operation][..], b"OK 1\n", &frames.concat()].concat()
     };
-    let requests =
-        [(kind::EXEC, exec().encode()), (kind::IDENTIFY, identity().encode(RandomState::Kept))];
+    let requests = [
+        (kind::EXEC, exec().encode()),
+        (kind::IDENTIFY, identity().encode(kind::IDENTIFY, RandomState::Kept)),
+    ];
     let requests = requests.map(|(kind, frame)| [vec![kind | 0x80], fields_of(frame)].concat());
     answers.into_iter().chain(copies).map(answer).chain(requests).collect()
 }
@@ -204,10 +240,11 @@ fn the_agent_reads_what_the_host_writes() {
         is_main: true,
         starts_detached: false,
         terminal_size: Some(request::TerminalSize { rows: 24, columns: 80 }),
+        timeout: Some(TIMEOUT),
     };
     assert_eq!(request::Command::parse(Fields(&fields)).ok(), Some(expected));
 
-    let fields = fields_of(identity().encode(RandomState::Kept));
+    let fields = fields_of(identity().encode(kind::IDENTIFY, RandomState::Kept));
     // As the agents in snapshots of version 1 expect it, after the time and the random bytes.
     let tail = b"\x01\0\0\0w\x01\x06\x06\x06\x06\x06\x06\n\0\0\x02\x1e\n\0\0\x01\x04\0\0\0\n\0\0\x01\x02\0\0\0{}";
     assert_eq!(fields[60..], [&tail[..], b"\x01"].concat());

@@ -8,23 +8,29 @@
 mod agent;
 mod connection;
 mod copy;
+mod detached;
 mod error;
+mod files;
 #[cfg(test)]
 mod fuzz;
 mod process;
 mod request;
 mod share;
 mod uniqueness;
+mod usage;
 
 pub use agent::Agent;
-pub use calve_wire::NO_DISK_MARK;
-pub use calve_wire::request::Network;
+pub use calve_wire::request::{Network, Timeout};
 pub use calve_wire::share::{LOCK_WAITS_IOCTL, MAX_LOCK_WAITS};
+pub use calve_wire::{KEPT_OUTPUT_BYTES, NO_DISK_MARK};
+pub use detached::{Detached, KeptOutput, ProcessInfo};
 pub use error::{Error, Result};
-pub use process::{Control, Event, Input, Process};
+pub use files::{Change, ChangeKind, FileReader, FileWriter, Files, Metadata, Watcher, WriteMode};
+pub use process::{Control, Event, ExitCause, Input, Process};
 pub use request::{Exec, Identity};
 pub use share::{NINEP_MODULES, VIRTIO_FS_MODULES};
 pub use uniqueness::{Frozen, Identified, RandomState};
+pub use usage::Usage;
 
 /// The agent: a static program, to be `/init` in an initramfs.
 pub static INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));

@@ -2,11 +2,12 @@
 
 use std::io::{self, ErrorKind, Write};
 use std::net::Shutdown;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use calve_wire::kind;
+use calve_wire::{Fields, cause, kind};
 use rustix::net::{self, SendFlags};
 
 use crate::connection::{Connection, Connector};
@@ -17,14 +18,16 @@ use crate::{Error, Result};
 const CONTROL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A program's output and status. Dropping it before the exit kills all that the program started,
-/// unless it is the main process.
+/// unless it is the main process or a detached one.
 #[derive(Debug)]
 pub struct Process {
     connection: Connection,
     control: Control,
     /// The outer cell is set when the [`Input`] is taken, and the inner one when that connects.
     input: OnceLock<Arc<OnceLock<Connection>>>,
-    status: Option<i32>,
+    pid: Option<u32>,
+    offset: u64,
+    exit: Option<(i32, Option<ExitCause>)>,
 }
 
 /// What a [`Process`] did next.
@@ -38,31 +41,83 @@ pub enum Event {
     Exit(i32),
 }
 
+/// What ended a process, where its wait status does not say.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExitCause {
+    /// The guest's kernel killed it for lack of memory, or killed a child whose end it passed on.
+    OutOfMemory,
+    /// The agent ended it at its timeout.
+    TimedOut,
+}
+
+/// The fields of `STARTED`. An agent of version 1 sends only the id.
+pub(crate) struct Started {
+    id: u32,
+    pid: Option<u32>,
+    offset: u64,
+}
+
+impl Started {
+    pub(crate) fn parse(mut fields: Fields) -> Result<Self> {
+        Ok(Self { id: fields.u32()?, pid: fields.u32().ok(), offset: fields.u64().unwrap_or(0) })
+    }
+}
+
 impl Process {
-    pub(crate) fn new(connector: Connector, id: u32, connection: Connection) -> Self {
-        Self {
-            connection,
-            control: Control { connector, id },
-            input: OnceLock::new(),
-            status: None,
-        }
+    pub(crate) fn new(connector: Connector, started: Started, connection: Connection) -> Self {
+        let Started { id, pid, offset } = started;
+        let control = Control { connector, id };
+        Self { connection, control, input: OnceLock::new(), pid, offset, exit: None }
+    }
+
+    /// The agent's number for it.
+    pub fn id(&self) -> u32 {
+        self.control.id
+    }
+
+    /// Its pid in the guest. An agent that does not tell it does not keep to a timeout either.
+    pub fn pid(&self) -> Option<u32> {
+        self.pid
+    }
+
+    /// How many bytes it wrote, to both streams, before those of the next event.
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    /// It is known once there has been an [`Event::Exit`].
+    pub fn exit_cause(&self) -> Option<ExitCause> {
+        self.exit?.1
     }
 
     /// Waits for the next event. A timeout loses nothing, and after the exit that event repeats.
     pub fn next(&mut self, deadline: Option<Instant>) -> Result<Event> {
-        if let Some(status) = self.status {
-            return Ok(Event::Exit(status));
+        self.next_or_end(deadline)?.ok_or_else(|| Error::from_frame(kind::END, Fields(&[])))
+    }
+
+    /// The next event, if it has arrived. After `None`, the fd becomes readable when more does.
+    pub fn try_next(&mut self) -> Result<Option<Event>> {
+        let has_event = self.exit.is_some() || self.connection.has_frame()?;
+        has_event.then(|| self.next(None)).transpose()
+    }
+
+    /// It is `None` at the end of the output so far, if only that was asked for.
+    pub(crate) fn next_or_end(&mut self, deadline: Option<Instant>) -> Result<Option<Event>> {
+        if let Some((status, _)) = self.exit {
+            return Ok(Some(Event::Exit(status)));
         }
-        match self.connection.receive(deadline)? {
-            (kind::STDOUT, fields) if !fields.0.is_empty() => Ok(Event::Stdout(fields.0.into())),
-            (kind::STDERR, fields) if !fields.0.is_empty() => Ok(Event::Stderr(fields.0.into())),
-            (kind::EXIT, mut fields) => {
-                let status = check_wait_status(fields.u32()?)?;
-                self.status = Some(status);
-                Ok(Event::Exit(status))
+        let (event, bytes): (fn(_) -> _, _) = match self.connection.receive(deadline)? {
+            (kind::STDOUT, fields) if !fields.0.is_empty() => (Event::Stdout, fields.0),
+            (kind::STDERR, fields) if !fields.0.is_empty() => (Event::Stderr, fields.0),
+            (kind::EXIT, fields) => {
+                let (status, _) = self.exit.insert(parse_exit(fields)?);
+                return Ok(Some(Event::Exit(*status)));
             }
-            (other, fields) => Err(Error::from_frame(other, fields)),
-        }
+            (kind::END, _) => return Ok(None),
+            (other, fields) => return Err(Error::from_frame(other, fields)),
+        };
+        self.offset = self.offset.saturating_add(bytes.len() as u64);
+        Ok(Some(event(bytes.to_vec())))
     }
 
     /// Takes the program's standard input, which can be done once. Until then it stays open.
@@ -84,6 +139,23 @@ impl Process {
     pub fn control(&self) -> Control {
         self.control.clone()
     }
+}
+
+impl AsFd for Process {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.connection.stream.as_fd()
+    }
+}
+
+/// The payload of `EXIT`.
+pub(crate) fn parse_exit(mut fields: Fields) -> Result<(i32, Option<ExitCause>)> {
+    let status = check_wait_status(fields.u32()?)?;
+    let cause = match fields.u8() {
+        Ok(cause::OUT_OF_MEMORY) => Some(ExitCause::OutOfMemory),
+        Ok(cause::TIMED_OUT) => Some(ExitCause::TimedOut),
+        _ => None,
+    };
+    Ok((status, cause))
 }
 
 /// Accepts only the status of a process that has exited or been killed by a signal.
@@ -182,6 +254,6 @@ impl Control {
     }
 }
 
-fn control_deadline() -> Option<Instant> {
+pub(crate) fn control_deadline() -> Option<Instant> {
     Some(Instant::now() + CONTROL_TIMEOUT)
 }

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use calve_wire::request::Network;
+use calve_wire::request::{Network, Timeout};
 use calve_wire::{Frame, MAX_MESSAGE_BYTES, kind};
 use rustix::io::retry_on_intr;
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -44,6 +44,8 @@ pub struct Exec {
     pub is_main: bool,
     /// The connection ends after the start, so all of a main process's output waits for an attach.
     pub starts_detached: bool,
+    /// When the agent ends it. One of version 1 does not; see [`Process::pid`](crate::Process::pid).
+    pub timeout: Option<Timeout>,
 }
 
 /// Begins a connection's first frame.
@@ -52,14 +54,15 @@ pub(crate) fn request(kind: u8) -> Frame {
 }
 
 impl Identity {
-    pub(crate) fn encode(&self, random_state: RandomState) -> Result<Frame> {
+    /// `operation` is `IDENTIFY` or `RESUME`.
+    pub(crate) fn encode(&self, operation: u8, random_state: RandomState) -> Result<Frame> {
         self.check().map_err(|problem| Error::invalid("give the guest its identity", problem))?;
         // The kernel fills a buffer this small in one go.
         let mut entropy_and_machine_id = [0; 32 + 16];
         retry_on_intr(|| getrandom(&mut entropy_and_machine_id, GetRandomFlags::empty()))
             .map_err(|errno| Error::host("get entropy for the guest", errno))?;
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        let mut frame = request(kind::IDENTIFY)
+        let mut frame = request(operation)
             .u64(now.as_secs())
             .u32(now.subsec_nanos())
             .array(&entropy_and_machine_id)
@@ -98,8 +101,12 @@ impl Identity {
 
 impl Exec {
     pub(crate) fn encode(&self) -> Result<Frame> {
+        self.append_to(request(kind::EXEC))
+    }
+
+    pub(crate) fn append_to(&self, start: Frame) -> Result<Frame> {
         self.check().map_err(|problem| Error::invalid("run a command in the guest", problem))?;
-        let mut frame = request(kind::EXEC).u32(self.argv.len() as u32);
+        let mut frame = start.u32(self.argv.len() as u32);
         for argument in &self.argv {
             frame = frame.bytes(argument.as_bytes());
         }
@@ -108,14 +115,15 @@ impl Exec {
             frame = frame.bytes(&[name.as_bytes(), value.as_bytes()].join(&b'='));
         }
         let (rows, columns) = self.terminal.unwrap_or_default();
-        Ok(frame
+        frame = frame
             .bytes(self.workdir.as_ref().map_or(b"", |path| path.as_os_str().as_bytes()))
             .bytes(self.user.as_deref().unwrap_or_default().as_bytes())
             .flag(self.is_main)
             .flag(self.terminal.is_some())
             .u32(rows.into())
             .u32(columns.into())
-            .flag(self.starts_detached))
+            .flag(self.starts_detached);
+        Ok(Timeout::append(self.timeout, frame))
     }
 
     fn check(&self) -> std::result::Result<(), String> {

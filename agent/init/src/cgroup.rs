@@ -55,6 +55,13 @@ impl Cgroup {
         }
     }
 
+    /// Sends `SIGTERM` to each process, and wakes any that is stopped.
+    pub(crate) fn terminate(&self) {
+        for pid in self.members("cgroup.procs") {
+            let _ = kill_process(pid, Signal::TERM).and_then(|()| kill_process(pid, Signal::CONT));
+        }
+    }
+
     /// Removes the cgroup or, if it has processes, returns what removes it after the last exits.
     pub(crate) fn remove_when_empty(self) -> Option<Draining> {
         if self.remove() != Err(Errno::BUSY) {

@@ -1,12 +1,12 @@
 //! Frames on one connection, from the host or from a child of the agent.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use calve_wire::{Fields, Frame, HEADER_BYTES, MAX_PAYLOAD_BYTES, VERSION, kind, parse_header};
 use rustix::io::Errno;
 
-use crate::failure::{Failure, Result};
-use crate::fd;
+use crate::failure::{Context, Failure, Result};
+use crate::{child, fd};
 
 pub(crate) struct Connection {
     pub(crate) socket: OwnedFd,
@@ -24,6 +24,12 @@ impl Message {
 
     pub(crate) fn fields(&self) -> Fields<'_> {
         Fields(&self.0[HEADER_BYTES..])
+    }
+
+    /// A request's fields after the host's version. That is skipped, because every later host can
+    /// speak this one.
+    pub(crate) fn request_fields(&self) -> Fields<'_> {
+        Fields(self.0.get(HEADER_BYTES + size_of::<u32>()..).unwrap_or_default())
     }
 }
 
@@ -76,6 +82,26 @@ impl Connection {
 
     pub(crate) fn fail(&self, failure: &Failure) {
         self.reply(failure.to_frame(kind::FAILED));
+    }
+
+    /// Sends a frame on a connection that blocks.
+    pub(crate) fn send(&self, frame: Frame) -> Result {
+        fd::write_all(&self.socket, &frame.finish()).or_cannot("send", "the reply")
+    }
+
+    /// Runs `serve` in a child, where the connection blocks, and reports its result to the host.
+    pub(crate) fn serve_in_child(mut self, serve: impl FnOnce(&mut Self) -> Result) {
+        let forked = child::fork(|| {
+            child::close_other_fds(&[self.socket.as_fd()]);
+            let result = fd::set_blocking(&self.socket, true)
+                .or_cannot("set up", "the connection")
+                .and_then(|()| serve(&mut self));
+            self.report(result);
+            0
+        });
+        if let Err(failure) = forked.or_cannot("start", "a process for the request") {
+            self.fail(&failure);
+        }
     }
 
     /// The two ends of a new connection.

@@ -31,37 +31,71 @@ const OWN_LOOPBACK: Ipv4Addr = Ipv4Addr::new(127, 0, 1, 1);
 
 /// Returns a warning for each file that still has the parent's content.
 pub(crate) fn apply(identity: &Identity, urandom: &File) -> Result<Vec<String>> {
+    set_clock_and_seed(identity, urandom)?;
+    let mut writer = Writer::default();
+    set_name_and_address(identity, &mut writer)?;
+    writer.write(MACHINE_ID, (hexadecimal(&identity.machine_id) + "\n").as_bytes());
+    let mut random = [0; 16];
+    rustix::io::read(urandom, &mut random).or_cannot("read", "/dev/urandom")?;
+    writer.write(BOOT_ID, (uuid(random) + "\n").as_bytes());
+    writer.write(MESSAGE, identity.message);
+    Ok(writer.warnings)
+}
+
+/// For a guest that goes on as the same sandbox. Unless its name or address has changed since
+/// `earlier`, no file or route is touched, because its user may have edited them.
+pub(crate) fn refresh(
+    identity: &Identity,
+    earlier: &Identity,
+    urandom: &File,
+) -> Result<Vec<String>> {
+    set_clock_and_seed(identity, urandom)?;
+    let mut writer = Writer::default();
+    if identity.hostname != earlier.hostname || identity.network != earlier.network {
+        set_name_and_address(identity, &mut writer)?;
+        writer.write(MESSAGE, identity.message);
+    }
+    Ok(writer.warnings)
+}
+
+fn set_clock_and_seed(identity: &Identity, urandom: &File) -> Result {
     let time = Timespec { tv_sec: identity.seconds.cast_signed(), tv_nsec: identity.nanos.into() };
     clock_settime(ClockId::Realtime, time).or_cannot("set", "the clock")?;
-    reseed(urandom, identity.entropy).or_cannot("reseed", "the kernel's RNG")?;
+    reseed(urandom, identity.entropy).or_cannot("reseed", "the kernel's RNG")
+}
+
+fn set_name_and_address(identity: &Identity, writer: &mut Writer) -> Result {
     rustix::system::sethostname(identity.hostname).or_cannot("set", "the hostname")?;
     let network = identity.network.as_ref();
     network::configure_eth0(network)?;
 
-    let mut warnings = Vec::new();
-    let mut write = |path: &str, content: &[u8]| {
+    let _ = files::make_directory("/etc", 0o755);
+    writer.write(HOSTNAME, &[identity.hostname, b"\n"].concat());
+    let old_hosts = files::read(HOSTS).unwrap_or_default();
+    let address = network.map_or(OWN_LOOPBACK, |network| network.address);
+    writer.write(HOSTS, &updated_hosts(&old_hosts, address, identity.hostname));
+    if let Some(network) = network.filter(|network| !network.nameservers.is_empty()) {
+        let lines = network.nameservers.iter().map(|address| format!("nameserver {address}\n"));
+        writer.write(RESOLV_CONF, lines.collect::<String>().as_bytes());
+    }
+    Ok(())
+}
+
+/// Writes the files of an identity, and has a warning for each that it could not.
+#[derive(Default)]
+struct Writer {
+    warnings: Vec<String>,
+}
+
+impl Writer {
+    fn write(&mut self, path: &str, content: &[u8]) {
         let written = overwrite(path.as_ref(), content).or_else(|_| mount_over(path, content));
         // A file that is missing does not hold the parent's identity.
         if let Err(failure) = tolerate(Errno::NOENT, written).or_cannot("write or mount over", path)
         {
-            warnings.push(failure.to_string());
+            self.warnings.push(failure.to_string());
         }
-    };
-    let _ = files::make_directory("/etc", 0o755);
-    write(HOSTNAME, &[identity.hostname, b"\n"].concat());
-    write(MACHINE_ID, (hexadecimal(&identity.machine_id) + "\n").as_bytes());
-    let old_hosts = files::read(HOSTS).unwrap_or_default();
-    let address = network.map_or(OWN_LOOPBACK, |network| network.address);
-    write(HOSTS, &updated_hosts(&old_hosts, address, identity.hostname));
-    if let Some(network) = network.filter(|network| !network.nameservers.is_empty()) {
-        let lines = network.nameservers.iter().map(|address| format!("nameserver {address}\n"));
-        write(RESOLV_CONF, lines.collect::<String>().as_bytes());
     }
-    let mut random = [0; 16];
-    rustix::io::read(urandom, &mut random).or_cannot("read", "/dev/urandom")?;
-    write(BOOT_ID, (uuid(random) + "\n").as_bytes());
-    write(MESSAGE, identity.message);
-    Ok(warnings)
 }
 
 /// Mounts a writable copy over each file of the identity. An agent of version 1 fails `IDENTIFY` if

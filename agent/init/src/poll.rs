@@ -49,7 +49,8 @@ impl Poll {
 
     #[allow(unsafe_code)]
     pub(crate) fn wait(&mut self) -> Result<()> {
-        let millis = self.timeout.map_or(-1, |it| it.as_nanos().div_ceil(1_000_000) as i32);
+        let to_millis = |it: Duration| it.as_nanos().div_ceil(1_000_000).try_into();
+        let millis = self.timeout.map_or(-1, |it| to_millis(it).unwrap_or(i32::MAX));
         let count = self.entries.len() as libc::nfds_t;
         // SAFETY: the kernel writes only within the entries.
         let result = check(unsafe { libc::poll(self.entries.as_mut_ptr(), count, millis) });

@@ -6,7 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use calve_wire::request::Identity;
-use calve_wire::{Fields, MAX_REQUEST_BYTES, kind};
+use calve_wire::{MAX_REQUEST_BYTES, kind};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
@@ -19,7 +19,7 @@ use crate::ready::{self, Fifos, Readers};
 use crate::share::Shares;
 use crate::unique::{self, Uniqueness};
 use crate::workload::Workload;
-use crate::{copy, files, identity};
+use crate::{copy, file_requests, files, identity, usage};
 
 pub(crate) struct Server {
     listener: Listener,
@@ -29,7 +29,8 @@ pub(crate) struct Server {
     fifos: Fifos,
     shares: Shares,
     uniqueness: Uniqueness,
-    has_identity: bool,
+    /// The last `IDENTIFY` or `RESUME`.
+    identity: Option<Message>,
     /// Connections whose request has not fully arrived.
     awaiting_request: Vec<Connection>,
     awaiting_freeze: Vec<Connection>,
@@ -47,7 +48,7 @@ impl Server {
             shares: Shares::default(),
             uniqueness: Uniqueness::default(),
             listener: Listener::open()?,
-            has_identity: false,
+            identity: None,
             awaiting_request: Vec::new(),
             awaiting_freeze: Vec::new(),
             awaiting_ready: Vec::new(),
@@ -78,7 +79,7 @@ impl Server {
         if self.awaits_only_the_freezer() {
             self.workload.watch(poll);
         }
-        self.processes.watch(poll);
+        self.processes.watch(poll, &self.workload);
         self.fifos.watch(poll);
         self.uniqueness.watch(poll);
     }
@@ -102,21 +103,23 @@ impl Server {
 
     fn read_request(&mut self, mut connection: Connection) {
         match connection.receive(MAX_REQUEST_BYTES) {
-            Ok(request) => self.serve(connection, &request),
+            Ok(request) => self.serve(connection, request),
             Err(Errno::AGAIN) => self.awaiting_request.push(connection),
             Err(_) => {}
         }
     }
 
-    fn serve(&mut self, connection: Connection, request: &Message) {
-        let mut fields = request.fields();
-        // The host's version is skipped, because every later host can speak this one.
-        if let Err(truncated) = fields.u32() {
+    fn serve(&mut self, connection: Connection, request: Message) {
+        if let Err(truncated) = request.fields().u32() {
             return connection.fail(&truncated.into());
         }
+        let fields = request.request_fields();
         match request.kind() {
-            kind::IDENTIFY => match self.identify(fields) {
-                Ok(warnings) => connection.reply(unique::done_with_warnings(&warnings)),
+            kind::IDENTIFY | kind::RESUME => match self.identify(&request) {
+                Ok(warnings) => {
+                    connection.reply(unique::done_with_warnings(&warnings));
+                    self.identity = Some(request);
+                }
                 Err(failure) => connection.fail(&failure),
             },
             kind::FREEZE => match self.uniqueness.prepare(&mut self.workload) {
@@ -125,31 +128,55 @@ impl Server {
             },
             kind::THAW => connection.report(self.thaw()),
             kind::AWAIT_READY => self.awaiting_ready.push(connection),
-            kind::EXEC => self.processes.start(connection, fields, &mut self.workload),
-            kind::ATTACH => self.processes.attach(connection),
+            kind::EXEC | kind::START => {
+                self.processes.start(connection, request, &mut self.workload);
+            }
+            kind::ATTACH => self.processes.attach(connection, fields),
+            kind::PROCESSES => self.processes.describe(connection, fields),
+            kind::FOLLOW => self.processes.follow(connection, fields),
+            kind::SEND => self.processes.send(connection, fields),
+            kind::TERMINATE => connection.report(self.processes.terminate(fields)),
             kind::INPUT => self.processes.connect_input(connection, fields),
             kind::SIGNAL => connection.report(self.processes.signal(fields)),
             kind::RESIZE => connection.report(self.processes.resize(fields)),
-            kind::COPY_IN => copy::start(connection, fields, copy::receive),
-            kind::COPY_OUT => copy::start(connection, fields, copy::send),
+            kind::COPY_IN => connection.serve_in_child(|it| copy::receive(it, fields)),
+            kind::COPY_OUT => connection.serve_in_child(|it| copy::send(it, fields)),
             kind::MOUNT => connection.report(self.shares.mount(fields)),
+            kind::USAGE => match usage::measure() {
+                Ok(reply) => connection.reply(reply),
+                Err(failure) => connection.fail(&failure),
+            },
+            kind::TRIM => connection.serve_in_child(|_| usage::trim()),
+            kind::STAT..=kind::WRITE => {
+                connection.serve_in_child(|it| file_requests::serve(it, request.kind(), fields));
+            }
             _ => connection.fail(&Failure::unsupported("this operation")),
         }
     }
 
     /// Returns warnings. After a failure the workload stays frozen, since it would not be unique.
-    fn identify(&mut self, fields: Fields) -> Result<Vec<String>> {
-        let identity = Identity::parse(fields)?;
+    fn identify(&mut self, request: &Message) -> Result<Vec<String>> {
+        let identity = Identity::parse(request.request_fields())?;
+        let resumed = self.identity.as_ref().filter(|_| request.kind() == kind::RESUME);
         let mut warnings = Vec::new();
         if let Err(failure) = self.fifos.create_if_missing() {
             warnings.push(failure.to_string());
         }
-        warnings.extend(identity::apply(&identity, &self.urandom)?);
+        warnings.extend(match resumed {
+            Some(earlier) => {
+                let earlier = Identity::parse(earlier.request_fields())?;
+                identity::refresh(&identity, &earlier, &self.urandom)?
+            }
+            None => identity::apply(&identity, &self.urandom)?,
+        });
         let renewal = self.uniqueness.renew(identity.keeps_random_state);
         let mut ready_callers = Readers::default();
-        let is_clone = std::mem::replace(&mut self.has_identity, true);
-        if is_clone {
-            self.processes.kill_all_but_main();
+        if resumed.is_some() {
+            self.processes.detach_commands();
+            // One saved state can be resumed twice, so programs that reseed themselves must.
+            self.fifos.cloned.take_readers().release(identity.message)?;
+        } else if self.identity.is_some() {
+            self.processes.kill_commands();
             self.fifos.cloned.take_readers().release(identity.message)?;
             ready_callers = self.fifos.ready.take_readers();
         }

@@ -1,8 +1,10 @@
 //! Looks up users and groups in the image's `/etc/passwd` and `/etc/group`.
 
+use std::collections::BTreeMap;
+
 use rustix::io::Errno;
 
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, check};
 use crate::files;
 use crate::text::{lines, parse_decimal, split};
 
@@ -46,6 +48,17 @@ impl User {
         Self::find_in(&users, &groups, wanted)
     }
 
+    /// Makes this process the user's, for good.
+    #[allow(unsafe_code)]
+    pub(crate) fn switch_to(&self) -> rustix::io::Result<()> {
+        // SAFETY: the first call only reads the groups, and the others involve no memory.
+        unsafe {
+            check(libc::setgroups(self.groups.len(), self.groups.as_ptr()))?;
+            check(libc::setgid(self.gid))?;
+            check(libc::setuid(self.uid)).map(drop)
+        }
+    }
+
     fn find_in(users: &[u8], groups: &[u8], wanted: &[u8]) -> Result<Self> {
         let mut parts = wanted.splitn(2, |&byte| byte == b':');
         let user = parts.next().filter(|it| !it.is_empty()).unwrap_or(b"0");
@@ -66,6 +79,36 @@ impl User {
         let home = record.map(|it| it.text(Record::HOME)).filter(|home| !home.is_empty());
         let home = home.unwrap_or(if uid == 0 { b"/root" } else { b"/" }).into();
         Ok(Self { uid, gid, groups: all_groups, home })
+    }
+}
+
+/// The names of users, or of groups.
+pub(crate) struct Names(BTreeMap<u32, Vec<u8>>);
+
+impl Names {
+    pub(crate) fn of_users() -> Self {
+        Self::read(PASSWD)
+    }
+
+    pub(crate) fn of_groups() -> Self {
+        Self::read(GROUP)
+    }
+
+    fn read(path: &str) -> Self {
+        const MAX_NAME_BYTES: usize = 256;
+        let mut names = BTreeMap::new();
+        for record in records(&files::read(path).unwrap_or_default()) {
+            let name = record.text(Record::NAME);
+            if let Some(id) = record.number(Record::ID).filter(|_| name.len() <= MAX_NAME_BYTES) {
+                names.entry(id).or_insert_with(|| name.into());
+            }
+        }
+        Self(names)
+    }
+
+    /// It is empty for an id that has no name.
+    pub(crate) fn get(&self, id: u32) -> &[u8] {
+        self.0.get(&id).map_or(b"", Vec::as_slice)
     }
 }
 

@@ -30,6 +30,12 @@ pub const MAX_DEPTH: usize = 128;
 pub const MAX_SYMLINKS: usize = 40;
 /// The bits of a mode that a copy keeps: all but setuid and setgid.
 pub const COPIED_MODE: u32 = 0o1777;
+/// How much of its latest output the agent keeps for a detached process.
+pub const KEPT_OUTPUT_BYTES: usize = 1 << 20;
+/// The longest tag of a detached process.
+pub const MAX_TAG_BYTES: usize = 256;
+/// The most input in one `SEND`.
+pub const MAX_SEND_BYTES: usize = 256 << 10;
 
 /// The types of frames.
 pub mod kind {
@@ -57,6 +63,40 @@ pub mod kind {
     pub const COPY_OUT: u8 = 11;
     /// Request: mount a shared directory.
     pub const MOUNT: u8 = 12;
+    /// Request: as `IDENTIFY`, for a guest that goes on as the same sandbox.
+    pub const RESUME: u8 = 13;
+    /// Request: start a detached process.
+    pub const START: u8 = 14;
+    /// Request: describe the detached processes, or one of them.
+    pub const PROCESSES: u8 = 15;
+    /// Request: send a detached process's output and status.
+    pub const FOLLOW: u8 = 16;
+    /// Request: write to a detached process's standard input, or close that.
+    pub const SEND: u8 = 17;
+    /// Request: end a detached process, with `SIGTERM` and then `SIGKILL`.
+    pub const TERMINATE: u8 = 18;
+    /// Request: report the guest's use of memory and of its root disk.
+    pub const USAGE: u8 = 19;
+    /// Request: discard the free blocks of the root file system.
+    pub const TRIM: u8 = 20;
+    /// Request: describe a path.
+    pub const STAT: u8 = 21;
+    /// Request: describe the entries of a directory.
+    pub const LIST: u8 = 22;
+    /// Request: make a directory.
+    pub const MAKE_DIRECTORY: u8 = 23;
+    /// Request: make a symlink or a hard link.
+    pub const LINK: u8 = 24;
+    /// Request: rename a path.
+    pub const MOVE: u8 = 25;
+    /// Request: remove a path.
+    pub const REMOVE: u8 = 26;
+    /// Request: report the changes within a directory.
+    pub const WATCH: u8 = 27;
+    /// Request: send the bytes of a file.
+    pub const READ: u8 = 28;
+    /// Request: write the bytes that follow to a file.
+    pub const WRITE: u8 = 29;
 
     /// The request succeeded.
     pub const DONE: u8 = 64;
@@ -74,6 +114,8 @@ pub mod kind {
     pub const EXIT: u8 = 70;
     /// From the host: the program gets no standard input.
     pub const NO_INPUT: u8 = 71;
+    /// The description of a detached process.
+    pub const PROCESS: u8 = 72;
 
     /// In a copy: starts a regular file.
     pub const FILE: u8 = 96;
@@ -89,6 +131,58 @@ pub mod kind {
     pub const HOLE: u8 = 101;
     /// In a copy: an entry that was skipped.
     pub const LEFT_OUT: u8 = 102;
+    /// The description of a path.
+    pub const METADATA: u8 = 103;
+    /// A change within a watched directory.
+    pub const CHANGE: u8 = 104;
+}
+
+/// What ended a process, in `EXIT`.
+pub mod cause {
+    /// Its wait status says all that is known.
+    pub const NONE: u8 = 0;
+    /// The guest's kernel killed it, or a child of it, for lack of memory.
+    pub const OUT_OF_MEMORY: u8 = 1;
+    /// Its timeout passed.
+    pub const TIMED_OUT: u8 = 2;
+}
+
+/// What `FOLLOW` asks for.
+pub mod extent {
+    /// Only the status, once there is one.
+    pub const STATUS: u8 = 0;
+    /// The output so far, and the status if there is one already.
+    pub const SO_FAR: u8 = 1;
+    /// The output as it comes, and then the status.
+    pub const ALL: u8 = 2;
+}
+
+/// What `WRITE` does with a file that exists.
+pub mod write_mode {
+    /// A complete new file takes its place.
+    pub const REPLACE: u8 = 0;
+    /// It is emptied, and written in place.
+    pub const OVERWRITE: u8 = 1;
+    /// It grows.
+    pub const APPEND: u8 = 2;
+}
+
+/// The kinds of `CHANGE`.
+pub mod change {
+    /// An entry was made.
+    pub const CREATED: u8 = 1;
+    /// A file was written.
+    pub const MODIFIED: u8 = 2;
+    /// An entry was removed.
+    pub const REMOVED: u8 = 3;
+    /// A rename took this name away.
+    pub const MOVED_FROM: u8 = 4;
+    /// A rename gave an entry this name.
+    pub const MOVED_TO: u8 = 5;
+    /// An entry's mode, owner or times changed.
+    pub const ATTRIBUTES: u8 = 6;
+    /// The kernel dropped some changes.
+    pub const OVERFLOW: u8 = 7;
 }
 
 /// The header of a frame with `length` bytes of payload.

@@ -1,5 +1,7 @@
 //! Builds frames.
 
+use std::time::Duration;
+
 use crate::format::{HEADER_BYTES, header};
 
 /// A frame that is being built. Each method appends a field that [`Fields`](crate::Fields) reads.
@@ -36,6 +38,11 @@ impl Frame {
     /// Appends a little-endian number.
     pub fn u64(self, value: u64) -> Self {
         self.array(&value.to_le_bytes())
+    }
+
+    /// Appends a time as a `u64` of milliseconds, rounded up.
+    pub fn millis(self, time: Duration) -> Self {
+        self.u64(time.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX))
     }
 
     /// Appends a string: its length, and its bytes.

@@ -1,10 +1,12 @@
 //! Parses the longer requests, from the field after the version.
 
 use std::net::Ipv4Addr;
+use std::time::Duration;
 
 use crate::format::{Fields, Truncated};
+use crate::frame::Frame;
 
-/// The fields of `IDENTIFY`.
+/// The fields of `IDENTIFY` and `RESUME`.
 #[derive(Debug, PartialEq)]
 pub struct Identity<'a> {
     /// The wall clock, in seconds since 1970.
@@ -84,7 +86,35 @@ impl TerminalSize {
     }
 }
 
-/// The fields of `EXEC`.
+/// When the agent ends a process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Timeout {
+    /// The time until `SIGTERM`.
+    pub after: Duration,
+    /// The time from then until `SIGKILL`.
+    pub grace: Duration,
+}
+
+impl Timeout {
+    /// Parses a flag and, if that is set, the two times.
+    pub fn parse(fields: &mut Fields) -> Result<Option<Self>, Truncated> {
+        if !fields.flag()? {
+            return Ok(None);
+        }
+        let after = Duration::from_millis(fields.u64()?);
+        Ok(Some(Self { after, grace: Duration::from_millis(fields.u64()?) }))
+    }
+
+    /// Appends what [`parse`](Self::parse) reads.
+    pub fn append(timeout: Option<Self>, frame: Frame) -> Frame {
+        match timeout {
+            Some(Self { after, grace }) => frame.flag(true).millis(after).millis(grace),
+            None => frame.flag(false),
+        }
+    }
+}
+
+/// The fields of `EXEC`, which `START` has after its tag.
 #[derive(Debug, Default, PartialEq)]
 pub struct Command<'a> {
     /// The program and its arguments.
@@ -101,6 +131,8 @@ pub struct Command<'a> {
     pub starts_detached: bool,
     /// The size of its terminal, if it runs on one.
     pub terminal_size: Option<TerminalSize>,
+    /// When to end it.
+    pub timeout: Option<Timeout>,
 }
 
 impl<'a> Command<'a> {
@@ -114,21 +146,32 @@ impl<'a> Command<'a> {
         // The size is sent whether or not the flag is set.
         let terminal_size = fields.flag()?.then_some(TerminalSize::parse(&mut fields)?);
         let starts_detached = fields.flag()?;
+        let timeout = Timeout::parse(&mut fields)?;
         if arguments.is_empty() {
             return Err(Truncated);
         }
-        Ok(Self { arguments, environment, workdir, user, is_main, starts_detached, terminal_size })
+        Ok(Self {
+            arguments,
+            environment,
+            workdir,
+            user,
+            is_main,
+            starts_detached,
+            terminal_size,
+            timeout,
+        })
     }
 }
 
-fn parse_list<'a>(fields: &mut Fields<'a>) -> Result<Vec<&'a [u8]>, Truncated> {
+/// Parses a count, and that many strings.
+pub fn parse_list<'a>(fields: &mut Fields<'a>) -> Result<Vec<&'a [u8]>, Truncated> {
     (0..fields.u32()?).map(|_| fields.bytes()).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Frame, HEADER_BYTES};
+    use crate::HEADER_BYTES;
 
     fn exec_payload(arguments: &[&[u8]]) -> Vec<u8> {
         let mut frame = Frame::new(0).u32(arguments.len() as u32);
@@ -136,7 +179,7 @@ mod tests {
             frame = frame.bytes(argument);
         }
         frame = frame.u32(0).bytes(b"/srv").bytes(b"").flag(false);
-        frame.flag(false).u32(24).u32(80).flag(true).finish().split_off(HEADER_BYTES)
+        frame.flag(false).u32(24).u32(80).flag(true).flag(false).finish().split_off(HEADER_BYTES)
     }
 
     #[test]

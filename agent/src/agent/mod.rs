@@ -6,11 +6,15 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
+use calve_wire::request::Timeout;
 use calve_wire::{Frame, kind};
 
 use crate::connection::Connector;
+use crate::process::Started;
 use crate::request::request;
 use crate::{Error, Exec, Frozen, Identified, Identity, Process, RandomState, Result};
+
+const RESUMING: &str = "be suspended or rolled back";
 
 /// The agent in one guest. Operations can run at the same time, from any threads.
 #[derive(Clone, Debug)]
@@ -31,11 +35,8 @@ impl Agent {
         random_state: RandomState,
         deadline: Option<Instant>,
     ) -> Result<Identified> {
-        let attempt = || {
-            let mut connection = self.connector.open(identity.encode(random_state)?, deadline)?;
-            let (version, fields) = connection.await_done_with_fields(deadline)?;
-            Identified::parse(version, fields)
-        };
+        let attempt =
+            || self.send_identity(identity.encode(kind::IDENTIFY, random_state)?, deadline);
         match attempt() {
             Err(error) if repair::applies_to(self, &error, deadline) => {
                 repair::run(self, deadline)?;
@@ -43,6 +44,37 @@ impl Agent {
             }
             result => result,
         }
+    }
+
+    /// In place of [`identify_with`](Self::identify_with), for a guest that was frozen and saved,
+    /// and now goes on as the same sandbox. It is reseeded as a clone is, because one saved state
+    /// can be resumed twice, and readers of `/run/calve/cloned` get the message.
+    ///
+    /// The machine id, the boot id and the ready call stay as they are. So do `/etc`, eth0 and
+    /// `/run/calve/identity`, unless the hostname or the network has changed. Each command that was
+    /// running goes on as a detached process, with the id that it had.
+    pub fn resume(
+        &self,
+        identity: &Identity,
+        random_state: RandomState,
+        deadline: Option<Instant>,
+    ) -> Result<Identified> {
+        self.send_identity(identity.encode(kind::RESUME, random_state)?, deadline)
+            .map_err(|error| error.or_too_old(RESUMING))
+    }
+
+    /// Fails if [`resume`](Self::resume) would be refused. Call it before giving up a running VM.
+    pub fn check_can_resume(&self, deadline: Option<Instant>) -> Result<()> {
+        match self.connector.version(deadline).map_err(|error| error.or_too_old(RESUMING))? {
+            ..2 => Err(Error::too_old(RESUMING)),
+            _ => Ok(()),
+        }
+    }
+
+    fn send_identity(&self, request: Frame, deadline: Option<Instant>) -> Result<Identified> {
+        let mut connection = self.connector.open(request, deadline)?;
+        let (version, fields) = connection.await_done_with_fields(deadline)?;
+        Identified::parse(version, fields)
     }
 
     /// Stops every user process, and waits until the main process's output has been sent to
@@ -66,23 +98,40 @@ impl Agent {
 
     /// Starts a program.
     pub fn exec(&self, exec: &Exec, deadline: Option<Instant>) -> Result<Process> {
-        self.open_process(exec.encode()?, deadline)?.ok_or_else(|| {
+        self.start_process(exec.encode()?, deadline)
+    }
+
+    pub(crate) fn start_process(
+        &self,
+        request: Frame,
+        deadline: Option<Instant>,
+    ) -> Result<Process> {
+        self.open_process(request, deadline)?.ok_or_else(|| {
             Error::Protocol("it answered a command without starting a process".into())
         })
     }
 
     /// Takes over the main process's output and status, or returns `None` if there never was one.
     pub fn attach(&self, deadline: Option<Instant>) -> Result<Option<Process>> {
-        self.open_process(request(kind::ATTACH), deadline)
+        self.attach_with_timeout(None, deadline)
+    }
+
+    /// The same, and the agent ends the main process if this connection outlasts `timeout`.
+    pub fn attach_with_timeout(
+        &self,
+        timeout: Option<Timeout>,
+        deadline: Option<Instant>,
+    ) -> Result<Option<Process>> {
+        self.open_process(Timeout::append(timeout, request(kind::ATTACH)), deadline)
     }
 
     fn open_process(&self, request: Frame, deadline: Option<Instant>) -> Result<Option<Process>> {
         let mut connection = self.connector.open(request, deadline)?;
-        let id = match connection.receive(deadline)? {
-            (kind::STARTED, mut fields) => fields.u32()?,
+        let started = match connection.receive(deadline)? {
+            (kind::STARTED, fields) => Started::parse(fields)?,
             (kind::DONE, _) => return Ok(None),
             (other, fields) => return Err(Error::from_frame(other, fields)),
         };
-        Ok(Some(Process::new(self.connector.clone(), id, connection)))
+        Ok(Some(Process::new(self.connector.clone(), started, connection)))
     }
 }

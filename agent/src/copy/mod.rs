@@ -55,7 +55,7 @@ impl Agent {
     }
 }
 
-fn next_deadline() -> Option<Instant> {
+pub(crate) fn next_deadline() -> Option<Instant> {
     Some(Instant::now() + STALL_TIMEOUT)
 }
 

@@ -253,6 +253,7 @@ fn requests_keep_the_form_of_version_1() {
         terminal: Some((2, 3)),
         is_main: true,
         starts_detached: false,
+        timeout: None,
     };
     agent.exec(&exec, None).unwrap().control().resize(2, 3).unwrap();
     agent.mount("a", "b".as_ref(), true, None).unwrap();
@@ -262,13 +263,13 @@ fn requests_keep_the_form_of_version_1() {
     }
     assert!(agent.attach(None).unwrap().is_none());
     let expected = [
-        "5 1000 1000a 1000 3000B=c 1000d 1000e 1 1 2000 3000 0",
+        "5 1000 1000a 1000 3000B=c 1000d 1000e 1 1 2000 3000 0 0",
         "9 9000 2000 3000",
         "\x0c 1000a 1000b 1",
         "2",
         "3",
         "4",
-        "6",
+        "6 0",
     ];
     let byte = |it: u8| if it.is_ascii_digit() { it - b'0' } else { it };
     let bytes = |text: &str| Vec::from_iter(text.bytes().filter(|&it| it != b' ').map(byte));

@@ -70,7 +70,7 @@ fn parse(request: &[u8]) -> core::result::Result<Request, Truncated> {
     let mut fields = Fields(request);
     let ([operation, ..], _version) = (fields.array::<{ wire::HEADER_BYTES }>()?, fields.u32()?);
     Ok(match operation {
-        kind::IDENTIFY => {
+        kind::IDENTIFY | kind::RESUME => {
             let (_seconds, _nanos) = (fields.u64()?, fields.u32()?);
             let (entropy, _machine_id) = (fields.array()?, fields.array::<16>()?);
             let mut hostname = Text::new();
@@ -86,6 +86,8 @@ fn parse(request: &[u8]) -> core::result::Result<Request, Truncated> {
             Request::Exec(line)
         }
         kind::FREEZE | kind::THAW | kind::ATTACH | kind::MOUNT => Request::NothingToDo,
+        // This is how the host asks for the version.
+        kind::SIGNAL if fields.u32()? == 0 => Request::NothingToDo,
         _ => Request::Unsupported,
     })
 }

@@ -127,6 +127,7 @@ impl<'a> Command<'a> {
             terminal: self.terminal,
             is_main: role != Role::Ordinary,
             starts_detached: role == Role::UnattachedMain,
+            timeout: None,
         };
         let deadline = deadline_after(self.timeout);
         let started = self.connection.agent().exec(&exec, deadline);

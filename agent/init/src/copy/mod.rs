@@ -3,40 +3,19 @@
 mod receive;
 mod send;
 
-use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use calve_wire::Fields;
 use rustix::io::Errno;
 
-pub(crate) use self::receive::receive;
+pub(crate) use self::receive::{
+    StagedFile, follow_symlinks, is_temporary_name, keep_access, receive, temporary_beside,
+};
 pub(crate) use self::send::send;
-use crate::connection::Connection;
-use crate::failure::{Context, Failure, Result};
-use crate::{child, fd};
-
-/// Runs [`receive()`] or [`send()`] in a child, which reports the result to the host.
-pub(crate) fn start(
-    mut connection: Connection,
-    fields: Fields,
-    copy: fn(&mut Connection, Fields) -> Result,
-) {
-    let forked = child::fork(|| {
-        child::close_other_fds(&[connection.socket.as_fd()]);
-        let result = fd::set_blocking(&connection.socket, true)
-            .or_cannot("set up", "the connection for the copy")
-            .and_then(|()| copy(&mut connection, fields));
-        connection.report(result);
-        0
-    });
-    if let Err(failure) = forked.or_cannot("start", "a process for the copy") {
-        connection.fail(&failure);
-    }
-}
+use crate::failure::Failure;
 
 /// "PATH PROBLEM".
-fn invalid_path(path: &Path, problem: &str) -> Failure {
+pub(crate) fn invalid_path(path: &Path, problem: &str) -> Failure {
     Failure::new(Errno::INVAL, [path.as_os_str().as_bytes(), b" ", problem.as_bytes()].concat())
 }
 
@@ -45,9 +24,12 @@ mod tests {
     use std::fs::{self, File, Permissions};
     use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 
-    use calve_wire::{Frame, HEADER_BYTES, kind};
+    use calve_wire::{Fields, Frame, HEADER_BYTES, kind};
 
     use super::*;
+    use crate::connection::Connection;
+    use crate::failure::Result;
+    use crate::fd;
 
     fn blocking_pair() -> (Connection, Connection) {
         let (left, right) = Connection::pair();

@@ -20,6 +20,8 @@ use crate::files::{self, as_path};
 use crate::text::hexadecimal;
 use crate::user::User;
 
+const TEMPORARY_PREFIX: &str = ".calve-";
+
 struct Receiver<'a> {
     connection: &'a mut Connection,
     /// The owner of new entries. Without one, they stay root's.
@@ -109,9 +111,7 @@ impl Receiver<'_> {
 
     fn set_access(&self, file: &File, old: Option<Stat>) -> io::Result<()> {
         if let Some(old) = old {
-            if_it_has_owners(fchown(file, Some(old.st_uid), Some(old.st_gid)))?;
-            // The mode comes last, because a change of owner clears setuid.
-            file.set_permissions(Permissions::from_mode(old.st_mode & 0o7777))?;
+            keep_access(file, &old)?;
         } else if let Some(owner) = &self.owner {
             if_it_has_owners(fchown(file, Some(owner.uid), Some(owner.gid)))?;
         }
@@ -128,6 +128,13 @@ impl Receiver<'_> {
     }
 }
 
+/// Gives a file the owner and mode of the one that it replaces.
+pub(crate) fn keep_access(file: &File, old: &Stat) -> io::Result<()> {
+    if_it_has_owners(fchown(file, Some(old.st_uid), Some(old.st_gid)))?;
+    // The mode comes last, because a change of owner clears setuid.
+    file.set_permissions(Permissions::from_mode(old.st_mode & 0o7777))
+}
+
 /// A file system that has no owners refuses a `chown` with `EPERM`.
 fn if_it_has_owners(chowned: io::Result<()>) -> io::Result<()> {
     match chowned {
@@ -137,15 +144,15 @@ fn if_it_has_owners(chowned: io::Result<()>) -> io::Result<()> {
 }
 
 /// A file that has no name yet or, where the file system cannot do that, a temporary one.
-struct StagedFile {
-    file: File,
+pub(crate) struct StagedFile {
+    pub(crate) file: File,
     temporary: PathBuf,
     /// Whether the file has that name, which is then removed when this is dropped.
     has_temporary_name: bool,
 }
 
 impl StagedFile {
-    fn create(temporary: PathBuf, mode: u32) -> rustix::io::Result<Self> {
+    pub(crate) fn create(temporary: PathBuf, mode: u32) -> rustix::io::Result<Self> {
         let directory = directory_of(&temporary).join(".");
         if let Ok(file) = files::open_at(CWD, &directory, OFlags::WRONLY | OFlags::TMPFILE, mode) {
             return Ok(Self { file, temporary, has_temporary_name: false });
@@ -155,7 +162,7 @@ impl StagedFile {
         Ok(Self { file, temporary, has_temporary_name: true })
     }
 
-    fn publish(mut self, path: &Path) -> rustix::io::Result<()> {
+    pub(crate) fn publish(mut self, path: &Path) -> rustix::io::Result<()> {
         if !self.has_temporary_name {
             if tolerate(Errno::EXIST, self.link(path))? {
                 return Ok(());
@@ -190,7 +197,7 @@ impl Drop for StagedFile {
 }
 
 /// Where a write to `path` would go. Nothing need be there yet.
-fn follow_symlinks(path: &Path) -> Result<PathBuf> {
+pub(crate) fn follow_symlinks(path: &Path) -> Result<PathBuf> {
     let mut current = path.to_owned();
     for _ in 0..=MAX_SYMLINKS {
         let Ok(target) = current.read_link() else { return Ok(current) };
@@ -213,10 +220,16 @@ fn replaced_file(path: &Path) -> Result<Option<Stat>> {
 }
 
 /// The name is random because clones have the same pids, and may share a directory.
-fn temporary_beside(path: &Path) -> Result<PathBuf> {
+pub(crate) fn temporary_beside(path: &Path) -> Result<PathBuf> {
     let mut random = [0; 8];
     getrandom(&mut random, GetRandomFlags::empty()).or_cannot("write", path)?;
-    Ok(directory_of(path).join(format!(".calve-{}", hexadecimal(&random))))
+    Ok(directory_of(path).join(format!("{TEMPORARY_PREFIX}{}", hexadecimal(&random))))
+}
+
+/// Whether [`temporary_beside`] could have chosen this name.
+pub(crate) fn is_temporary_name(name: &[u8]) -> bool {
+    let digits = name.strip_prefix(TEMPORARY_PREFIX.as_bytes());
+    digits.is_some_and(|it| it.len() == 16 && it.iter().all(u8::is_ascii_hexdigit))
 }
 
 /// All up to the last slash. Unlike `Path::parent`, it keeps `a` in `a/` and in `a/.`.

@@ -7,7 +7,7 @@ use rustix::event::PollFlags;
 use rustix::io::Errno;
 
 use crate::connection::Connection;
-use crate::failure::Failure;
+use crate::failure::{Failure, Result};
 use crate::fd;
 use crate::poll::Poll;
 
@@ -22,6 +22,8 @@ pub(super) struct Input {
     has_ended: bool,
     is_terminal: bool,
     is_within_line: bool,
+    /// It was closed before all that it had been given was written.
+    has_lost_bytes: bool,
 }
 
 impl Input {
@@ -33,15 +35,41 @@ impl Input {
             has_ended: false,
             is_terminal,
             is_within_line: false,
+            has_lost_bytes: false,
         }
     }
 
     pub(super) fn connect(&mut self, connection: Connection) {
         if self.has_ended || self.source.is_some() {
-            return connection.fail(&Failure::new(Errno::PIPE, "the process takes no more input"));
+            return connection.fail(&closed());
         }
         connection.report(Ok(()));
         self.source = Some(connection);
+    }
+
+    /// Forgets a connection that was reset, without ending the input.
+    pub(super) fn disconnect(&mut self) {
+        self.source = None;
+    }
+
+    /// Whether all that it was given has been written, or lost.
+    pub(super) fn is_idle(&self) -> bool {
+        self.unwritten.is_empty()
+    }
+
+    pub(super) fn has_lost_bytes(&self) -> bool {
+        self.has_lost_bytes
+    }
+
+    /// Takes bytes that come without a connection, while it is idle.
+    pub(super) fn push(&mut self, bytes: Vec<u8>) -> Result {
+        if self.has_ended {
+            return Err(closed());
+        }
+        self.is_within_line = !matches!(bytes.last(), Some(b'\n' | b'\r'));
+        self.unwritten = bytes;
+        self.write();
+        Ok(())
     }
 
     pub(super) fn watch(&self, poll: &mut Poll) {
@@ -95,6 +123,7 @@ impl Input {
     pub(super) fn close(&mut self) {
         self.sink = None;
         self.source = None;
+        self.has_lost_bytes |= !self.unwritten.is_empty();
         self.unwritten = Vec::new();
         self.has_ended = true;
     }
@@ -111,6 +140,10 @@ impl Input {
             self.close();
         }
     }
+}
+
+pub(super) fn closed() -> Failure {
+    Failure::new(Errno::PIPE, "the process takes no more input")
 }
 
 #[cfg(test)]

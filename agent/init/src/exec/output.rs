@@ -1,20 +1,44 @@
-//! Sends a program's output from its pipes or terminal to the host, and then its status.
+//! Passes a program's output on from its pipes or terminal, and then its status.
 
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
-use calve_wire::{Frame, HEADER_BYTES, MAX_PAYLOAD_BYTES, kind};
+use calve_wire::{Frame, HEADER_BYTES, MAX_PAYLOAD_BYTES, cause, kind};
 use rustix::io::{Errno, Result};
 
 use super::linger::{Linger, Survivors};
+use crate::connection::Connection;
 use crate::fd;
 use crate::poll::Poll;
 
 /// More than a terminal holds. Unlike a pipe, it cannot report how much that is.
 const TERMINAL_BYTES: usize = 256 << 10;
 /// With its header, a frame fills one vsock packet.
-const CHUNK_BYTES: usize = MAX_PAYLOAD_BYTES - HEADER_BYTES;
+pub(super) const CHUNK_BYTES: usize = MAX_PAYLOAD_BYTES - HEADER_BYTES;
+
+/// Where the frames go: to the host, or into a detached process's record.
+pub(super) trait Sink {
+    /// Has the next wait end when it can take more.
+    fn watch_for_room(&self, poll: &mut Poll);
+    fn may_have_room(&self, poll: &Poll) -> bool;
+    /// Takes the start of what is left of a frame, or fails with `EAGAIN`.
+    fn write(&mut self, frame: &[u8]) -> Result<usize>;
+}
+
+impl Sink for Connection {
+    fn watch_for_room(&self, poll: &mut Poll) {
+        poll.watch(&self.socket, Poll::WRITABLE);
+    }
+
+    fn may_have_room(&self, poll: &Poll) -> bool {
+        poll.is_ready(&self.socket)
+    }
+
+    fn write(&mut self, frame: &[u8]) -> Result<usize> {
+        rustix::io::write(&self.socket, frame)
+    }
+}
 
 struct Stream {
     fd: OwnedFd,
@@ -25,7 +49,11 @@ struct Stream {
 
 pub(super) struct Output {
     pub(super) status: Option<ExitStatus>,
+    /// One of [`cause`].
+    pub(super) cause: u8,
     pub(super) has_sent_status: bool,
+    /// How many bytes of output have been sent in whole frames.
+    pub(super) offset: u64,
     streams: Vec<Stream>,
     is_terminal: bool,
     /// Set from the exit until the cutoff.
@@ -44,7 +72,9 @@ impl Output {
         streams.extend(stderr.map(|fd| Stream { fd, kind: kind::STDERR, remaining: usize::MAX }));
         Self {
             status: None,
+            cause: cause::NONE,
             has_sent_status: false,
+            offset: 0,
             streams,
             is_terminal,
             linger: None,
@@ -79,7 +109,7 @@ impl Output {
         }
     }
 
-    fn is_cut_off(&self) -> bool {
+    pub(super) fn is_cut_off(&self) -> bool {
         self.status.is_some() && self.linger.is_none()
     }
 
@@ -100,9 +130,9 @@ impl Output {
         !self.frame.is_empty() || self.is_cut_off()
     }
 
-    pub(super) fn watch(&self, poll: &mut Poll, socket: &OwnedFd) {
+    pub(super) fn watch(&self, poll: &mut Poll, sink: &dyn Sink) {
         if self.has_frame_due() {
-            return poll.watch(socket, Poll::WRITABLE);
+            return sink.watch_for_room(poll);
         }
         for stream in &self.streams {
             poll.watch(&stream.fd, Poll::READABLE);
@@ -112,33 +142,33 @@ impl Output {
         }
     }
 
-    /// Sends at most a frame of each stream, and returns whether the connection is still needed.
+    /// Sends at most a frame of each stream, and returns whether the sink is still needed.
     pub(super) fn advance(
         &mut self,
         poll: &Poll,
-        socket: &OwnedFd,
+        sink: &mut dyn Sink,
         survivors: &Survivors,
         discarded: &mut Vec<OwnedFd>,
     ) -> bool {
         let may_progress = self.linger.is_some()
-            || poll.is_ready(socket)
+            || self.has_frame_due() && sink.may_have_room(poll)
             || self.streams.iter().any(|stream| poll.is_ready(&stream.fd));
         if !may_progress {
             return true;
         }
-        let result = self.flush(socket).and_then(|()| {
+        let result = self.flush(sink).and_then(|()| {
             if let Some(linger) = &mut self.linger
                 && linger.is_over(survivors, || is_any_readable(&self.streams))
             {
                 self.cut_off();
             }
-            self.send(socket, discarded)
+            self.send(sink, discarded)
         });
         matches!(result, Ok(()) | Err(Errno::AGAIN))
     }
 
     /// No frame may be waiting.
-    fn send(&mut self, socket: &OwnedFd, discarded: &mut Vec<OwnedFd>) -> Result<()> {
+    fn send(&mut self, sink: &mut dyn Sink, discarded: &mut Vec<OwnedFd>) -> Result<()> {
         for _ in 0..self.streams.len() {
             // The streams take turns, so that neither starves the other.
             let mut stream = self.streams.remove(0);
@@ -147,15 +177,16 @@ impl Output {
                 Err(Errno::AGAIN) if !self.is_cut_off() => self.streams.push(stream),
                 _ => discarded.push(stream.fd),
             }
-            self.flush(socket)?;
+            self.flush(sink)?;
         }
         if let Some(status) = self.status
             && self.streams.is_empty()
         {
             self.linger = None;
-            self.frame = Frame::new(kind::EXIT).u32(status.into_raw().cast_unsigned()).finish();
+            let exit = Frame::new(kind::EXIT).u32(status.into_raw().cast_unsigned());
+            self.frame = exit.u8(self.cause).finish();
         }
-        self.flush(socket)
+        self.flush(sink)
     }
 
     fn read(&mut self, stream: &mut Stream) -> Result<usize> {
@@ -171,11 +202,14 @@ impl Output {
     }
 
     /// Fails with `EPIPE` once it has sent the status, which ends the connection.
-    fn flush(&mut self, socket: &OwnedFd) -> Result<()> {
+    fn flush(&mut self, sink: &mut dyn Sink) -> Result<()> {
         while self.sent < self.frame.len() {
-            self.sent += rustix::io::write(socket, &self.frame[self.sent..])?;
+            self.sent += sink.write(&self.frame[self.sent..])?;
         }
         let was_last = self.frame.first() == Some(&kind::EXIT);
+        if !was_last {
+            self.offset += self.frame.len().saturating_sub(HEADER_BYTES) as u64;
+        }
         self.frame.clear();
         self.sent = 0;
         self.has_sent_status |= was_last;
@@ -190,7 +224,6 @@ fn is_any_readable(streams: &[Stream]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::connection::Connection;
 
     /// An output, and the program's ends of its stdout and stderr.
     fn piped() -> (Output, [OwnedFd; 2]) {
@@ -200,8 +233,8 @@ mod tests {
     }
 
     fn send_some(output: &mut Output, discarded: &mut Vec<OwnedFd>) -> Vec<(u8, Vec<u8>)> {
-        let (mut host, agent) = Connection::pair();
-        let _ = output.send(&agent.socket, discarded);
+        let (mut host, mut agent) = Connection::pair();
+        let _ = output.send(&mut agent, discarded);
         host.frames()
     }
 
@@ -213,7 +246,7 @@ mod tests {
         let expected = [
             (kind::STDOUT, b"out".into()),
             (kind::STDERR, b"err".into()),
-            (kind::EXIT, vec![0, 3, 0, 0]),
+            (kind::EXIT, vec![0, 3, 0, 0, 0]),
         ];
         assert_eq!(send_some(&mut output, &mut Vec::new()), expected);
         assert!(output.has_sent_status);
@@ -230,7 +263,7 @@ mod tests {
         fd::write_all(&daemon, b"last").unwrap();
         output.cut_off();
         fd::write_all(&daemon, b"dropped").unwrap();
-        let expected = [(kind::STDOUT, b"last".into()), (kind::EXIT, vec![0; 4])];
+        let expected = [(kind::STDOUT, b"last".into()), (kind::EXIT, vec![0; 5])];
         assert_eq!(send_some(&mut output, &mut discarded), expected);
         assert!(!Poll::is_now(&daemon, Poll::HANG_UP));
     }

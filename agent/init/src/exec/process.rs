@@ -1,28 +1,35 @@
-//! One program, from its start until the host has its status.
+//! One program, from its start until the host or its record has its status.
 
 use std::os::fd::OwnedFd;
 use std::process::ExitStatus;
+use std::time::Duration;
 
-use calve_wire::request::Command;
-use calve_wire::{Frame, kind};
+use calve_wire::request::{Command, Timeout};
+use calve_wire::{Frame, cause, extent, kind};
 use rustix::io::{Errno, Result};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::input::Input;
 use super::linger::Survivors;
 use super::output::Output;
+use super::record::Record;
 use super::spawn::Child;
+use super::timer::{Alarm, Timer};
 use crate::cgroup::{Cgroup, Draining};
-use crate::connection::Connection;
+use crate::connection::{Connection, Message};
 use crate::failure::check;
 use crate::fd;
+use crate::oom::OomKills;
 use crate::poll::Poll;
 use crate::workload::Workload;
 
+/// How often to check whether the children of a process that was told to end have ended too.
+const SURVIVORS_INTERVAL: Duration = Duration::from_millis(25);
+
 pub(super) enum Progress {
     Continues,
-    /// The host has gone, or has been sent everything.
-    Detached,
+    /// The host has gone, or everything has been passed on.
+    Disconnected,
     NeverStarted,
 }
 
@@ -32,6 +39,10 @@ pub(super) struct Process {
     pub(super) is_main: bool,
     pub(super) input: Input,
     pub(super) terminal: Option<OwnedFd>,
+    /// A detached process has one. Its output goes there, and it needs no connection.
+    pub(super) record: Option<Record>,
+    /// The `EXEC` of a command, which describes it if it becomes detached.
+    pub(super) request: Option<Message>,
     pid: Pid,
     cgroup: Cgroup,
     stdin_inode: u64,
@@ -40,6 +51,9 @@ pub(super) struct Process {
     starts_detached: bool,
     /// Set until the program runs.
     error_pipe: Option<OwnedFd>,
+    /// While it is being ended, `output` gets this only once its children have ended too.
+    status: Option<ExitStatus>,
+    timer: Timer,
     output: Output,
     connection: Option<Connection>,
 }
@@ -59,11 +73,15 @@ impl Process {
             stdin_inode: rustix::fs::fstat(&stdin).map_or(0, |stat| stat.st_ino),
             input: Input::new(stdin, terminal.is_some()),
             terminal,
+            record: None,
+            request: None,
             pid,
             cgroup,
             started_as_main: command.is_main,
             starts_detached: command.starts_detached,
             error_pipe: Some(error_pipe),
+            status: None,
+            timer: Timer::new(command.timeout),
             output: Output::new(stdout, stderr),
             connection: Some(connection),
         }
@@ -77,8 +95,13 @@ impl Process {
         self.connection.is_some()
     }
 
+    /// Whether it is neither the main process nor a detached one.
+    pub(super) fn is_command(&self) -> bool {
+        !self.is_main && self.record.is_none()
+    }
+
     pub(super) fn status(&self) -> Option<ExitStatus> {
-        self.output.status
+        self.status
     }
 
     pub(super) fn running_pid(&self) -> Option<Pid> {
@@ -89,15 +112,38 @@ impl Process {
         self.has_started() && self.is_attached() && self.output.is_pending()
     }
 
-    pub(super) fn watch(&self, poll: &mut Poll) {
+    /// While the workload is frozen, only the main process is served. The others' output stays in
+    /// their pipes, and a connection that a restore has reset ends nothing until the agent knows
+    /// whether it is in a clone or has been resumed.
+    fn is_on_hold(&self, workload: &Workload) -> bool {
+        workload.is_freezing() && !self.is_main
+    }
+
+    pub(super) fn watch(&self, poll: &mut Poll, workload: &Workload) {
+        if self.is_on_hold(workload) {
+            return;
+        }
+        if !workload.is_freezing() {
+            self.timer.watch(poll);
+            if self.status.is_some() && self.output.status.is_none() {
+                poll.wake_within(SURVIVORS_INTERVAL);
+            }
+        }
         self.input.watch(poll);
         if let Some(connection) = &self.connection {
             poll.watch(&connection.socket, Poll::READABLE);
         }
-        match (&self.error_pipe, &self.connection) {
-            (Some(error_pipe), _) => poll.watch(error_pipe, Poll::READABLE),
-            (None, Some(connection)) => self.output.watch(poll, &connection.socket),
-            (None, None) => {}
+        if let Some(record) = &self.record {
+            record.watch(poll);
+            if record.can_feed(&self.input) {
+                poll.wake_within(Duration::ZERO);
+            }
+        }
+        match (&self.error_pipe, &self.record, &self.connection) {
+            (Some(error_pipe), ..) => poll.watch(error_pipe, Poll::READABLE),
+            (None, Some(record), _) => self.output.watch(poll, record),
+            (None, None, Some(connection)) => self.output.watch(poll, connection),
+            (None, None, None) => {}
         }
     }
 
@@ -107,37 +153,26 @@ impl Process {
         workload: &Workload,
         discarded_outputs: &mut Vec<OwnedFd>,
     ) -> Progress {
-        if let Some(error_pipe) = &self.error_pipe
-            && poll.is_ready(error_pipe)
-        {
-            // The child's frame is shorter than this, so it arrives in one piece.
-            let mut frame = Vec::new();
-            match fd::read_into(error_pipe, &mut frame, libc::PIPE_BUF) {
-                Err(Errno::AGAIN) => {}
-                Ok(1..) => {
-                    if let Some(connection) = &self.connection {
-                        let _ = fd::write_all(&connection.socket, &frame);
-                    }
-                    return Progress::NeverStarted;
-                }
-                Ok(0) | Err(_) => {
-                    self.error_pipe = None;
-                    self.send_started();
-                    if self.starts_detached {
-                        self.detach();
-                        return Progress::Detached;
-                    }
-                }
-            }
+        if self.is_on_hold(workload) {
+            return Progress::Continues;
+        }
+        if let Some(progress) = self.check_start(poll) {
+            return progress;
+        }
+        if !workload.is_freezing() {
+            self.check_timer();
         }
         self.input.advance(poll);
-        let Some(connection) = &mut self.connection else { return Progress::Continues };
-        let handle_frame = |frame| {
-            if frame == kind::NO_INPUT {
-                self.input.end_unless_connected();
-            }
-        };
-        let mut is_needed = !poll.is_ready(&connection.socket) || connection.drain(handle_frame);
+        let mut is_needed = true;
+        if let Some(connection) = &mut self.connection
+            && poll.is_ready(&connection.socket)
+        {
+            is_needed = connection.drain(|frame| {
+                if frame == kind::NO_INPUT {
+                    self.input.end_unless_connected();
+                }
+            });
+        }
         if is_needed && self.error_pipe.is_none() {
             let survivors = Survivors {
                 cgroup: &self.cgroup,
@@ -145,20 +180,102 @@ impl Process {
                 stdin_inode: self.stdin_inode,
                 are_frozen: workload.is_freezing(),
             };
-            is_needed =
-                self.output.advance(poll, &connection.socket, &survivors, discarded_outputs);
+            if let Some(record) = &mut self.record {
+                is_needed = self.output.advance(poll, record, &survivors, discarded_outputs);
+                record.advance(poll);
+                record.feed(poll, &mut self.input);
+            } else if let Some(connection) = &mut self.connection {
+                is_needed = self.output.advance(poll, connection, &survivors, discarded_outputs);
+            }
         }
         if is_needed {
             return Progress::Continues;
         }
-        self.detach();
-        Progress::Detached
+        self.disconnect();
+        Progress::Disconnected
     }
 
-    pub(super) fn record_exit(&mut self, status: ExitStatus) {
+    /// Reports the result of `execve` once there is one. Returns `None` if the process goes on.
+    fn check_start(&mut self, poll: &Poll) -> Option<Progress> {
+        let error_pipe = self.error_pipe.as_ref().filter(|pipe| poll.is_ready(pipe))?;
+        // The child's frame is shorter than this, so it arrives in one piece.
+        let mut frame = Vec::new();
+        match fd::read_into(error_pipe, &mut frame, libc::PIPE_BUF) {
+            Err(Errno::AGAIN) => return None,
+            Ok(1..) => {
+                if let Some(connection) = &self.connection {
+                    let _ = fd::write_all(&connection.socket, &frame);
+                }
+                return Some(Progress::NeverStarted);
+            }
+            Ok(0) | Err(_) => self.error_pipe = None,
+        }
+        if let Some(record) = &mut self.record {
+            match self.connection.take() {
+                Some(connection) if self.starts_detached => connection.reply(record.started(0)),
+                Some(connection) => record.add_reader(connection, extent::ALL, 0),
+                None => {}
+            }
+            return None;
+        }
+        self.send_started();
+        self.starts_detached.then(|| {
+            self.disconnect();
+            Progress::Disconnected
+        })
+    }
+
+    fn check_timer(&mut self) {
+        // All that is left is for the host to read.
+        if self.output.is_cut_off() {
+            self.timer.cancel();
+        }
+        match self.timer.take_alarm() {
+            Some(Alarm::Terminate) => {
+                self.output.cause = cause::TIMED_OUT;
+                self.cgroup.terminate();
+            }
+            Some(Alarm::Kill) => self.kill(),
+            None => {}
+        }
+        if let Some(status) = self.status.filter(|_| self.output.status.is_none())
+            && (!self.timer.is_in_grace() || self.cgroup.threads().is_empty())
+        {
+            self.output.record_exit(status);
+        }
+    }
+
+    pub(super) fn record_exit(&mut self, status: ExitStatus, oom_kills: &mut OomKills) {
+        self.status = Some(status);
         self.terminal = None;
-        self.output.record_exit(status);
         self.input.close();
+        if !self.timer.is_ending() && oom_kills.explain(self.pid, status) {
+            self.output.cause = cause::OUT_OF_MEMORY;
+        }
+        if !self.timer.is_in_grace() {
+            self.output.record_exit(status);
+        }
+    }
+
+    /// Sends `SIGTERM` to all that it started, and `SIGKILL` to what is left after `grace`.
+    pub(super) fn terminate(&mut self, grace: Duration) {
+        self.timer.begin_grace(grace);
+        self.cgroup.terminate();
+    }
+
+    /// Makes it a detached process, whose output is kept from here on.
+    pub(super) fn detach(&mut self, tag: &[u8], command: &Command) {
+        self.record = Some(Record::new(self.id, self.pid, tag, command, self.output.offset));
+    }
+
+    /// Lets a command go on as a detached process, after its connections were reset.
+    pub(super) fn outlive_connection(&mut self) {
+        let Some(request) = self.request.take() else { return };
+        let Ok(command) = Command::parse(request.request_fields()) else { return };
+        self.connection = None;
+        self.output.rewind();
+        self.input.disconnect();
+        self.detach(b"", &command);
     }
 
     /// `SIGKILL` kills all that it started. After the exit, any signal ends the wait for late
@@ -175,18 +292,24 @@ impl Process {
         Ok(())
     }
 
-    pub(super) fn attach(&mut self, connection: Connection) {
-        self.detach();
+    /// The timeout lasts as long as the connection.
+    pub(super) fn attach(&mut self, connection: Connection, timeout: Option<Timeout>) {
+        self.disconnect();
         self.connection = Some(connection);
         self.starts_detached = false;
+        if !self.timer.is_ending() {
+            self.timer = Timer::new(timeout);
+        }
         if self.has_started() {
             self.send_started();
         }
     }
 
-    /// Its daemons carry on only if it was the main process, or if the host was sent its status.
+    /// Its daemons carry on only if it was the main process, or if its status was passed on, and
+    /// only if it was not being ended.
     pub(super) fn clean_up(mut self, discarded_outputs: &mut Vec<OwnedFd>) -> Option<Draining> {
-        if self.status().is_some() && (self.started_as_main || self.output.has_sent_status) {
+        let has_finished = self.started_as_main || self.output.has_sent_status;
+        if self.status.is_some() && has_finished && !self.timer.is_ending() {
             self.output.discard(discarded_outputs);
         } else {
             self.kill();
@@ -200,16 +323,19 @@ impl Process {
             let _ = kill_process(pid, Signal::KILL);
         }
         self.cgroup.kill();
+        self.timer = Timer::Killed;
     }
 
     fn send_started(&self) {
         if let Some(connection) = &self.connection {
-            connection.reply(Frame::new(kind::STARTED).u32(self.id));
+            let pid = self.pid.as_raw_nonzero().get().cast_unsigned();
+            connection.reply(Frame::new(kind::STARTED).u32(self.id).u32(pid).u64(0));
         }
     }
 
-    fn detach(&mut self) {
+    fn disconnect(&mut self) {
         self.connection = None;
+        self.timer.cancel();
         self.output.rewind();
         self.input.end_unless_connected();
     }

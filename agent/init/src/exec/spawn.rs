@@ -112,7 +112,7 @@ fn set_up_child(command: &Command, streams: Streams, procs: &File) -> Result<Use
     }
     rustix::process::umask(Mode::from_raw_mode(0o022));
     child::limit_fds(DEFAULT_FD_LIMIT).or_cannot("lower", "RLIMIT_NOFILE")?;
-    switch_user(&user).or_cannot("switch to the user", as_path(command.user))?;
+    user.switch_to().or_cannot("switch to the user", as_path(command.user))?;
     if !command.workdir.is_empty() {
         let workdir = as_path(command.workdir);
         rustix::process::chdir(workdir).or_cannot("enter the working directory", workdir)?;
@@ -130,15 +130,6 @@ fn redirect(streams: Streams, uid: u32) -> std::io::Result<()> {
     dup2_stdin(stdin)?;
     dup2_stdout(stdout)?;
     Ok(dup2_stderr(stderr)?)
-}
-
-fn switch_user(user: &User) -> rustix::io::Result<()> {
-    // SAFETY: the first call only reads the groups, and the others involve no memory.
-    unsafe {
-        check(libc::setgroups(user.groups.len(), user.groups.as_ptr()))?;
-        check(libc::setgid(user.gid))?;
-        check(libc::setuid(user.uid)).map(drop)
-    }
 }
 
 /// The defaults and the command's variables. The last value of a name counts.
