@@ -7,6 +7,7 @@ use anyhow::Result;
 use calve_sandbox::{Home, Info};
 use serde_json::{Value, json};
 
+use crate::output::table;
 use crate::status;
 
 /// List sandboxes
@@ -26,13 +27,7 @@ pub(super) fn run(args: &Args) -> Result<u8> {
     }
     let heading = ["NAME", "AGE", "CPUS", "MEMORY", "ADDRESS", "STATE"].map(String::from);
     let rows: Vec<_> = [heading].into_iter().chain(sandboxes.iter().map(to_row)).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
-    let widths: [_; 6] = std::array::from_fn(width);
-    for row in &rows {
-        let cells: Vec<_> =
-            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-        writeln!(out, "{}", cells.join("  ").trim_end())?;
-    }
+    table::print(&rows)?;
     Ok(status::SUCCESS)
 }
 
@@ -56,11 +51,6 @@ fn to_json(info: &Info) -> Value {
 }
 
 fn to_row(info: &Info) -> [String; 6] {
-    let age = match info.started.elapsed().unwrap_or_default().as_secs() {
-        seconds @ ..120 => format!("{seconds}s"),
-        seconds @ ..7200 => format!("{}m", seconds / 60),
-        seconds => format!("{}h", seconds / 3600),
-    };
     let state = match (&info.stop_reason, info.exit_code) {
         (Some(reason), _) => format!("stopped: {reason}"),
         (None, Some(code)) => format!("running; its command exited with {code}"),
@@ -69,7 +59,7 @@ fn to_row(info: &Info) -> [String; 6] {
     let address = info.address.map_or("-".into(), |address| address.to_string());
     [
         info.name.clone(),
-        age,
+        table::age(info.started),
         info.vcpus.to_string(),
         format!("{}M", info.memory_mib),
         address,

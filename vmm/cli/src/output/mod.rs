@@ -1,6 +1,8 @@
-//! Destinations for a guest command's output: a JSON field, or lines prefixed with a name.
+//! Destinations for a guest command's output: a JSON field, or lines prefixed with a name. Also the
+//! tables that commands print.
 
 mod stream;
+pub(crate) mod table;
 
 use std::io::{self, Write};
 use std::time::Duration;
