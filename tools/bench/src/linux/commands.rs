@@ -195,14 +195,14 @@ fn clones_private_mib(home: &Home, job: Job) -> Result<f64> {
 }
 
 /// Each clone prints `= ANSWER`, which follows its name if there are several.
-fn check_output(output: &str, job: Job, clones: usize) -> Result<()> {
+pub(super) fn check_output(output: &str, job: Job, clones: usize) -> Result<()> {
     let parse = |line: &str| u64::from_str_radix(line.rsplit_once("= ")?.1, 16).ok();
     let answers: Option<Vec<_>> = output.lines().map(parse).collect();
     let answers = answers.filter(|answers| answers.len() == clones);
     job.check(&answers.with_context(|| format!("expected {clones} answers, and got {output:?}"))?)
 }
 
-fn text(path: &Path) -> Result<&str> {
+pub(super) fn text(path: &Path) -> Result<&str> {
     path.to_str().with_context(|| format!("{path:?} is not UTF-8"))
 }
 

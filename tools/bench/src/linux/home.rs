@@ -1,6 +1,7 @@
 //! Runs calve's commands as a user does, in a `CALVE_HOME` that starts empty.
 
 use std::io::{self, Sink};
+use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -25,6 +26,10 @@ pub(super) struct Home {
 impl Home {
     pub(super) fn new(program: &Program) -> Result<Self> {
         Ok(Self { program: program.clone(), directory: TempDir::new_in(&program.directory)? })
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        self.directory.path()
     }
 
     fn command(&self, arguments: &[&str]) -> Command {

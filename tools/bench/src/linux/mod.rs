@@ -5,6 +5,7 @@ mod commands;
 mod home;
 mod job;
 mod setup;
+mod store;
 mod vmm;
 
 use std::env;
@@ -57,6 +58,8 @@ enum Group {
     Api,
     /// Whole `calve` commands
     Commands,
+    /// What the first clone on a host fetches from a store
+    Store,
 }
 
 impl Group {
@@ -65,6 +68,7 @@ impl Group {
         match self {
             Self::Api => ("api", "Through the API, from spawn to the answer"),
             Self::Commands => ("commands", "Whole commands, from spawn to exit"),
+            Self::Store => ("store", "The first clone from a store, with a 1 GiB root disk"),
         }
     }
 }
@@ -105,6 +109,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                 let programs = [&calve].into_iter().chain(&baseline);
                 programs.map(column).collect::<Result<Vec<(_, Samples)>>>()?
             }
+            Group::Store => vec![(calve.name, store::measure(&calve, &setup)?)],
         };
         let columns: Vec<_> = columns.iter().map(|(name, samples)| (*name, samples)).collect();
         let (key, title) = group.names();
