@@ -38,7 +38,6 @@ pub const MAX_VCPUS: u8 = 32;
 pub const MAX_MEMORY_MIB: u64 = 1 << 20;
 
 /// Where a new VM's first instruction comes from.
-#[derive(Debug)]
 pub enum Start<'a> {
     /// A kernel's entry point.
     Boot(Boot<'a>),
@@ -48,6 +47,8 @@ pub enum Start<'a> {
         saved: &'a SavedVm,
         /// Moves the guest's clocks on by the time that has passed since the snapshot.
         advance_clock: bool,
+        /// Called with the first vCPU once that exists, before any state is set or any clock runs.
+        before_state: &'a dyn Fn(&Vcpu),
     },
 }
 

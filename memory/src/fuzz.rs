@@ -66,7 +66,7 @@ fn mapping(files: &[File; 3], diffs: [u16; 2], working_set: &[u8], page_map: &Ar
     let regions = [0..half, half..2 * half];
     let ram = Ram::map(&regions, Backing::Image(image), HugePages::None, page_map.clone()).unwrap();
     if let Ok(working_set) = serde_json::from_slice::<WorkingSet>(working_set) {
-        ram.prefetch(&working_set);
+        ram.prefetch(&working_set).unwrap();
     }
     for (page, byte) in (0..).zip(expected) {
         assert_eq!(ram.memory().read_obj::<u8>(GuestAddress(offset_of(page))).unwrap(), byte);

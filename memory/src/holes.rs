@@ -11,7 +11,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use calve_snapshot::memory::{Image, PAGE_SIZE, Pages, offset_of};
+use calve_snapshot::memory::{Image, PAGE_SIZE, Pages, is_on_tmpfs, offset_of};
 use calve_snapshot::sparse;
 
 /// Each takes two mappings. With those of the longest chain, that is within Linux's default limit.
@@ -67,12 +67,7 @@ impl Holes {
 }
 
 fn is_sparse_on_tmpfs(file: &File) -> bool {
-    // A tmpfs has no block device, and so has the major number 0.
-    let may_be_tmpfs = |file: std::fs::Metadata| {
-        rustix::fs::major(file.dev()) == 0 && file.blocks() * 512 < file.len()
-    };
-    file.metadata().is_ok_and(may_be_tmpfs)
-        && rustix::fs::fstatfs(file).is_ok_and(|found| found.f_type == libc::TMPFS_MAGIC)
+    is_on_tmpfs(file) && file.metadata().is_ok_and(|file| file.blocks() * 512 < file.len())
 }
 
 #[cfg(test)]

@@ -4,13 +4,13 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use calve_snapshot::memory::PAGE_SIZE;
+use calve_snapshot::memory::{PAGE_SIZE, PageSet, Pages, WorkingSet, chunks, len_of};
 
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
 const FILE_PAGE: u64 = 1 << 61;
 
-/// This process's page map. Open it before confinement: a jail has no `/proc`.
+/// A process's page map. Open it before confinement: a jail has no `/proc`.
 #[derive(Debug)]
 pub struct PageMap(Option<File>);
 
@@ -27,6 +27,36 @@ impl PageMap {
     /// Opens the page map. Without one every page counts as dirty, which is slow but correct.
     pub fn open() -> Self {
         Self(File::open("/proc/self/pagemap").ok())
+    }
+
+    /// The page map of another process, which has [shared](Self::share) it.
+    pub fn shared(file: File) -> Self {
+        Self(Some(file))
+    }
+
+    /// An fd through which another process can read it.
+    pub fn share(&self) -> Option<File> {
+        self.0.as_ref()?.try_clone().ok()
+    }
+
+    /// The pages that have been used, given each range of RAM and its address in the process.
+    pub fn working_set(&self, spans: &[(Pages, usize)]) -> io::Result<WorkingSet> {
+        let (mut written, mut used) = (PageSet::default(), PageSet::default());
+        for (span, address) in spans {
+            for chunk in chunks(span.clone()) {
+                let address = address.wrapping_add(len_of(&(span.start..chunk.start)));
+                let states = self.states(address, len_of(&chunk) / PAGE_SIZE)?;
+                for (page, state) in chunk.zip(states) {
+                    if state != PageState::Untouched {
+                        used.insert(page..page + 1);
+                    }
+                    if state == PageState::Dirty {
+                        written.insert(page..page + 1);
+                    }
+                }
+            }
+        }
+        Ok(WorkingSet::new(&written, &used))
     }
 
     pub(crate) fn states(&self, address: usize, pages: usize) -> io::Result<Vec<PageState>> {

@@ -6,7 +6,9 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use calve_snapshot::memory::{Image, PAGE_SIZE, PageSet, Pages, chunks, len_of, offset_of};
+use calve_snapshot::memory::{
+    HUGE_PAGE_PAGES, Image, PAGE_SIZE, PageSet, Pages, chunks, len_of, offset_of,
+};
 use calve_snapshot::{During, Error, HugePages, Result};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use vm_memory::{
@@ -19,6 +21,7 @@ use crate::holes::{Holes, Part};
 use crate::pagemap::{PageMap, PageState};
 
 pub(crate) const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+pub(crate) const HUGE_PAGE_SIZE: usize = HUGE_PAGE_PAGES as usize * PAGE_SIZE;
 /// For a mapping that takes the place of a part of RAM.
 pub(crate) const OVERLAY: MapFlags =
     MapFlags::PRIVATE.union(MapFlags::FIXED).union(MapFlags::NORESERVE);
@@ -48,7 +51,7 @@ pub struct Ram {
     pub(crate) backing: Backing,
     holes: Arc<Holes>,
     is_hugetlb: bool,
-    page_map: Arc<PageMap>,
+    pub(crate) page_map: Arc<PageMap>,
     pub(crate) download: Arc<Download>,
 }
 
@@ -121,6 +124,12 @@ impl Ram {
                 }
             }?;
         }
+        // One write to a hole must not cost the clone 2 MiB.
+        if let Part::Hole(pages) = part
+            && len_of(&pages) >= HUGE_PAGE_SIZE
+        {
+            self.advise(pages, Advice::LinuxNoHugepage);
+        }
         Ok(())
     }
 
@@ -156,6 +165,18 @@ impl Ram {
         })
     }
 
+    /// The guest addresses of `pages`, split by region.
+    pub fn guest_addresses(&self, pages: Pages) -> impl Iterator<Item = Range<u64>> {
+        let mut end = 0;
+        self.memory.iter().filter_map(move |region| {
+            let start = end;
+            end += region.len() / PAGE_SIZE as u64;
+            let address = |page: u64| region.start_addr().0 + offset_of(page - start);
+            let part = pages.start.max(start)..pages.end.min(end);
+            (!part.is_empty()).then(|| address(part.start)..address(part.end))
+        })
+    }
+
     /// The pages with these guest frame numbers. Frames that are not RAM are left out.
     pub fn pages_at_frames(&self, frames: &[Range<u64>]) -> PageSet {
         let mut set = PageSet::default();
@@ -174,15 +195,11 @@ impl Ram {
 
     /// The pages that may differ from its backing.
     pub fn dirty_pages(&self) -> Result<PageSet> {
-        self.pages_in_state(PageState::Dirty)
-    }
-
-    pub(crate) fn pages_in_state(&self, wanted: PageState) -> Result<PageSet> {
         let mut set = PageSet::default();
         for chunk in self.spans(0..self.pages()).flat_map(|(span, _)| chunks(span)) {
             let states = self.states(chunk.clone()).during(|| "read the page map")?;
             for (page, state) in chunk.zip(states) {
-                if state == wanted {
+                if state == PageState::Dirty {
                     set.insert(page..page + 1);
                 }
             }
@@ -236,15 +253,38 @@ fn map_regions(
     let mut offset = 0;
     for region in regions {
         let len = region.end - region.start;
-        let file = image.map(|image| FileOffset::from_arc(image.files()[0].clone(), offset));
-        let mapping =
+        let mapping = map_aligned(len as usize, || {
+            let file = image.map(|image| FileOffset::from_arc(image.files()[0].clone(), offset));
             MmapRegion::build(file, len as usize, libc::PROT_READ | libc::PROT_WRITE, flags)
-                .map_err(io::Error::other)?;
+                .map_err(io::Error::other)
+        })?;
         let region = GuestRegionMmap::new(mapping, GuestAddress(region.start));
         mapped.push(region.ok_or(io::ErrorKind::InvalidInput)?);
         offset += len;
     }
     GuestMemoryMmap::from_regions(mapped).map_err(io::Error::other)
+}
+
+/// Tries to have `map` put its `len` bytes on a 2 MiB boundary, without which KVM can use no huge
+/// page. Linux does that unasked only for some kinds of memory, and vm-memory takes no address. So
+/// this leaves an aligned gap of just that size for the kernel to find.
+fn map_aligned(len: usize, map: impl Fn() -> io::Result<MmapRegion>) -> io::Result<MmapRegion> {
+    let mapping = map()?;
+    if mapping.as_ptr().addr().is_multiple_of(HUGE_PAGE_SIZE) {
+        return Ok(mapping);
+    }
+    drop(mapping);
+    let (null, reserved_len) = (std::ptr::null_mut(), len + HUGE_PAGE_SIZE + PAGE_SIZE);
+    // SAFETY: Each of the reservation's three parts is unmapped once, and nothing uses them.
+    unsafe {
+        let start = mm::mmap_anonymous(null, reserved_len, ProtFlags::empty(), MapFlags::PRIVATE)?;
+        let before = HUGE_PAGE_SIZE - start.addr() % HUGE_PAGE_SIZE;
+        mm::munmap(start.byte_add(before), len)?;
+        let mapping = map();
+        mm::munmap(start, before)?;
+        mm::munmap(start.byte_add(before + len), reserved_len - before - len)?;
+        mapping
+    }
 }
 
 /// The pages under `len` bytes at a guest address, if those lie in one region.

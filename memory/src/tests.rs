@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
 
 use calve_snapshot::HugePages;
-use calve_snapshot::memory::{Image, flatten, offset_of};
+use calve_snapshot::memory::{Image, WorkingSet, flatten, offset_of};
 use rustix::fs::{MemfdFlags, memfd_create};
 use vm_memory::{Bytes, GuestAddress};
 
@@ -47,8 +47,34 @@ fn assert_holds(file: &File, model: &[u8]) {
     expected.chunks_mut(PAGE_SIZE).zip(model).for_each(|(page, &byte)| page[PAGE_SIZE - 1] = byte);
     file.read_exact_at(&mut stored, 0).unwrap();
     assert!(stored == expected);
-    let used = model.iter().filter(|&&byte| byte != 0).count() as u64;
-    assert!(file.metadata().unwrap().blocks() <= used * 8, "a page of zeros was stored");
+}
+
+#[test]
+fn only_a_dense_chunk_of_a_full_image_stores_its_zeros() {
+    let ram = map(None);
+    for page in (0..127).chain(512..512 + 128) {
+        ram.memory().write_obj(1_u8, last_byte_of(page)).unwrap();
+    }
+    let stored_pages = |parent: Option<&Image>| {
+        let file = File::from(memfd_create("image", MemfdFlags::CLOEXEC).unwrap());
+        ImageWriter::new(&ram, &file, parent, false).unwrap().write_all(false).unwrap();
+        file.metadata().unwrap().blocks() / 8
+    };
+    assert_eq!(stored_pages(None), 127 + 512);
+    let empty = tempfile::tempfile().unwrap();
+    empty.set_len(offset_of(PAGES)).unwrap();
+    assert_eq!(stored_pages(Some(&Image::flat(empty))), 127 + 128);
+}
+
+#[test]
+fn ram_starts_on_a_huge_page_boundary_whatever_backs_it() {
+    let file = File::from(memfd_create("image", MemfdFlags::CLOEXEC).unwrap());
+    file.write_all_at(&vec![1; offset_of(PAGES) as usize], 0).unwrap();
+    // Another test's thread may take the gap, so one of a few tries has to succeed.
+    for image in [None, Some(Image::flat(file))] {
+        let is_aligned = |_| map(image.clone()).layout().1[0].1.is_multiple_of(2 << 20);
+        assert!((0..4).any(is_aligned));
+    }
 }
 
 #[test]
@@ -112,6 +138,31 @@ fn a_working_set_makes_private_only_what_was_written() {
     let trial = map(Some(image.clone()));
     let written = scribble(&trial, &mut [0; PAGES as usize], &mut fastrand::Rng::with_seed(3), 500);
     let clone = map(Some(image));
-    clone.prefetch(&trial.working_set().unwrap());
+    clone.prefetch(&trial.working_set().unwrap()).unwrap();
     assert_eq!(clone.dirty_pages().unwrap().runs(), written.runs());
+}
+
+#[test]
+fn a_dense_working_set_changes_no_byte_of_a_chain() {
+    let mut random = fastrand::Rng::with_seed(4);
+    let new_file = || File::from(memfd_create("image", MemfdFlags::CLOEXEC).unwrap());
+    let (mut model, mut image) = (vec![0; PAGES as usize], None::<Image>);
+    for count in [600, 200] {
+        let (ram, file) = (map(image.clone()), new_file());
+        scribble(&ram, &mut model, &mut random, count);
+        let mut writer = ImageWriter::new(&ram, &file, image.as_ref(), false).unwrap();
+        writer.write_all(false).unwrap();
+        let runs = writer.finish(Remainder::default(), &PageSet::default()).unwrap();
+        image = Some(match image {
+            Some(parent) => parent.with_diff(file, &runs),
+            None => Image::flat(file),
+        });
+    }
+    let written: PageSet = (0..PAGES).step_by(4).map(|page| page..page + 3).collect();
+    let clone = map(image);
+    clone.prefetch(&WorkingSet::new(&written, &written)).unwrap();
+    assert!((written.count()..=PAGES).contains(&clone.dirty_pages().unwrap().count()));
+    for (page, byte) in (0..).zip(model) {
+        assert_eq!(clone.memory().read_obj::<u8>(last_byte_of(page)).unwrap(), byte, "{page}");
+    }
 }

@@ -16,8 +16,7 @@ use crate::{Backing, Ram};
 
 const WRITING: &str = ImageFile::WRITING;
 
-/// Writes a full image or, given a parent, only the pages that differ from it. No page of zeros is
-/// stored.
+/// Writes a full image or, given a parent, only the pages that differ from it.
 #[derive(Debug)]
 pub struct ImageWriter<'a> {
     ram: &'a Ram,
@@ -41,7 +40,10 @@ impl<'a> ImageWriter<'a> {
         if let Some(parent) = parent {
             parent.check(ram.pages())?;
         }
-        let output = ImageFile::create(file, ram.pages(), will_be_synced)?;
+        let mut output = ImageFile::create(file, ram.pages(), will_be_synced)?;
+        if parent.is_none() {
+            output = output.storing_dense_chunks_whole();
+        }
         Ok(Self { ram, parent, output, listed: PageSet::default(), buffer: chunk_buffer() })
     }
 
@@ -98,7 +100,7 @@ impl<'a> ImageWriter<'a> {
                 selected[index] = has_data[index];
             }
         }
-        self.output.write_selected(chunk.start, &self.buffer, &selected)
+        self.output.write_selected(chunk.start, &mut self.buffer, &selected)
     }
 
     /// A later pass, over pages that were dirtied since the first began.

@@ -88,6 +88,7 @@ fn the_guide_to_clones_works() -> Result<()> {
         "guides/clones.md#snapshot-at-the-ready-call",
         "guides/clones.md#run-a-new-command-in-each-clone",
         "guides/clones.md#keep-clones-running",
+        "guides/clones.md#keep-clones-ready-in-a-pool",
         "guides/clones.md#fork-a-running-sandbox",
         "guides/clones.md#keep-secrets-out-of-snapshots",
     ];

@@ -1,4 +1,4 @@
-//! Makes a thread of a VMM that the test started issue a system call, to try its filter.
+//! Uses ptrace on a VMM that the test started: to try its filter, or to delay its end.
 
 #![allow(unsafe_code)]
 
@@ -38,6 +38,29 @@ pub fn system_call(thread: &Process, number: c_long, arguments: [u64; 4]) -> Res
         ptrace(libc::PTRACE_DETACH, id, None)?;
         Ok(is_in_call)
     })
+}
+
+/// While this lives, the process's parent cannot learn that it has ended, as if that took long.
+#[derive(Debug)]
+pub struct DelayedExit(pid_t);
+
+impl DelayedExit {
+    /// Dropping the result kills the process, if it still runs.
+    pub fn of(process: &Process) -> Result<Self> {
+        let id = process.pid().try_into()?;
+        ptrace(libc::PTRACE_SEIZE, id, None).map(|()| Self(id))
+    }
+}
+
+impl Drop for DelayedExit {
+    fn drop(&mut self) {
+        // SAFETY: The calls take no pointer but the status, which may be null. Until this wait the
+        // pid cannot be another process's.
+        unsafe {
+            libc::kill(self.0, libc::SIGKILL);
+            libc::waitpid(self.0, std::ptr::null_mut(), libc::__WALL);
+        }
+    }
 }
 
 fn ptrace(request: c_uint, id: pid_t, registers: Option<&mut user_regs_struct>) -> Result<()> {

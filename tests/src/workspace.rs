@@ -59,7 +59,7 @@ impl Workspace {
         workspace.sh("calve run -d --name $TAG --kernel probe --mem 32M
             calve exec $TAG -- stamp 4 7
             calve snapshot $TAG -o snap
-            calve rm $TAG")?;
+            calve rm $TAG --wait")?;
         Ok(workspace)
     }
 
@@ -205,6 +205,6 @@ impl Workspace {
 
 impl Drop for Workspace {
     fn drop(&mut self) {
-        let _ = self.sh("calve rm --all");
+        let _ = self.sh("calve rm --all --wait");
     }
 }

@@ -20,6 +20,7 @@ const fn query<T>(number: u32) -> u64 {
 }
 
 pub(super) const CLEAR_DIRTY_LOG: u64 = query::<kvm_clear_dirty_log>(0xc0);
+pub(super) const PRE_FAULT_MEMORY: u64 = query::<kvm_pre_fault_memory>(0xd5);
 pub(super) const IOEVENTFD: u64 = set::<kvm_ioeventfd>(0x79);
 pub(super) const SET_DEVICE_ATTR: u64 = set::<kvm_device_attr>(0xe1);
 pub(super) const GET_DEVICE_ATTR: u64 = set::<kvm_device_attr>(0xe2);
@@ -74,6 +75,7 @@ pub const KVM_IOCTLS: &[u64] = &[
     plain(0xad),                              // KVM_KVMCLOCK_CTRL
     get::<kvm_xsave>(0xcf),                   // KVM_GET_XSAVE2
     CLEAR_DIRTY_LOG,
+    PRE_FAULT_MEMORY,
     IOEVENTFD,
     SET_DEVICE_ATTR,
     GET_DEVICE_ATTR,

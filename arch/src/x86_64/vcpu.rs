@@ -1,16 +1,20 @@
 //! One virtual CPU: running it, and its saved state.
 
+use std::ops::Range;
+
 use calve_snapshot::Section;
 use kvm_bindings::{
     CpuId, KVM_EXIT_INTERNAL_ERROR, KVM_INTERNAL_ERROR_EMULATION, KVM_MAX_CPUID_ENTRIES, Xsave,
-    kvm_cpuid_entry2, kvm_debug_exit_arch, kvm_debugregs, kvm_lapic_state, kvm_mp_state, kvm_regs,
-    kvm_sregs, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
+    kvm_cpuid_entry2, kvm_debug_exit_arch, kvm_debugregs, kvm_lapic_state, kvm_mp_state,
+    kvm_pre_fault_memory, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
 };
 use kvm_ioctls::{Cap, VcpuExit as KvmExit, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use vmm_sys_util::ioctl::ioctl_with_mut_ref;
 
 use super::cpuid::{allows_nesting, is_amd};
+use super::ioctls::PRE_FAULT_MEMORY;
 use super::msr::{self, Msr};
 use crate::error::{During, Error, Result};
 use crate::raw::Raw;
@@ -159,6 +163,23 @@ impl Vcpu {
         const WARM: u16 = 0x1234;
         memory.read_obj::<u16>(BIOS_RESET_FLAG).is_ok_and(|flag| flag == WARM)
             && self.fd.get_sregs().is_ok_and(|sregs| sregs.cs.l == 1)
+    }
+
+    /// Maps these guest addresses for every vCPU, so that the guest takes no fault on them. A page
+    /// that is still shared is mapped for reading. It needs Linux 6.11 and nested paging, and stops
+    /// at the first failure: the guest can always take the faults itself.
+    #[allow(unsafe_code)]
+    pub fn prefault(&self, ranges: impl IntoIterator<Item = Range<u64>>) {
+        for Range { start, end } in ranges {
+            let mut left =
+                kvm_pre_fault_memory { gpa: start, size: end - start, ..Default::default() };
+            while left.size > 0 {
+                // SAFETY: KVM only reads the request and writes back what is left of it.
+                if unsafe { ioctl_with_mut_ref(&self.fd, PRE_FAULT_MEMORY, &mut left) } != 0 {
+                    return;
+                }
+            }
+        }
     }
 
     /// Tells the guest that it was stopped, so that it does not take the gap for a lock-up.

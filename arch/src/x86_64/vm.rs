@@ -71,13 +71,13 @@ impl Vm {
         log::trace!("interrupt controllers and timer created");
         let vcpus = match start {
             Start::Boot(boot) => vm.boot(kvm, boot)?,
-            Start::Restore { saved, advance_clock } => {
+            Start::Restore { saved, advance_clock, before_state } => {
                 if !saved.cpu.passes_quick_check(kvm, &saved.vcpus)? {
                     saved.check_host(kvm)?;
                 }
                 vm.cpu = saved.cpu.on_this_host();
-                let advance = if *advance_clock { saved.clock.age() } else { Duration::ZERO };
-                vm.restore(saved, advance).map_err(|error| saved.explain_failure(error, kvm))?
+                let restored = vm.restore(saved, *advance_clock, before_state);
+                restored.map_err(|error| saved.explain_failure(error, kvm))?
             }
         };
         log::trace!("vCPUs ready");
@@ -137,11 +137,18 @@ impl Vm {
         Ok(vcpus)
     }
 
-    fn restore(&self, saved: &SavedVm, advance: Duration) -> Result<Vec<Vcpu>> {
+    fn restore(
+        &self,
+        saved: &SavedVm,
+        advance_clock: bool,
+        before_state: &dyn Fn(&Vcpu),
+    ) -> Result<Vec<Vcpu>> {
         let create = |(id, vcpu): (u8, &SavedVcpu)| {
             Vcpu::new(&self.fd, id, vcpu.cpuid.iter().map(|leaf| leaf.0).collect())
         };
         let mut vcpus = (0..).zip(&saved.vcpus).map(create).collect::<Result<Vec<_>>>()?;
+        before_state(&vcpus[0]);
+        let advance = if advance_clock { saved.clock.age() } else { Duration::ZERO };
         let fds: Vec<_> = vcpus.iter().map(|vcpu| &vcpu.fd).collect();
         let tsc_error = saved.clock.restore(&self.fd, &fds, advance)?;
         for (vcpu, saved) in vcpus.iter_mut().zip(&saved.vcpus) {

@@ -144,6 +144,7 @@ const SUPERVISOR: &[c_long] = &[
     libc::SYS_pidfd_send_signal,
     libc::SYS_wait4,
     libc::SYS_waitid,
+    libc::SYS_utimensat,
 ];
 
 const NEW_NAMESPACES: c_int = libc::CLONE_NEWNS

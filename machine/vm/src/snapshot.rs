@@ -29,6 +29,9 @@ pub struct Snapshot {
     pub huge_pages: HugePages,
     /// The pages that the clone prefetches.
     pub working_set: Option<WorkingSet>,
+    /// For a clone that is made ahead of time. KVM then maps all of the working set, and the restore
+    /// waits for this to return before it starts the guest's clocks.
+    pub hold: Option<Box<dyn Fn() + Send>>,
     /// Whether the guest's clocks jump by the time that has passed since the snapshot.
     pub advances_clock: bool,
     /// The bases that were found with it, by their drives' ids.
@@ -103,6 +106,7 @@ impl Snapshot {
             supplier,
             huge_pages: info.huge_pages,
             working_set,
+            hold: None,
             advances_clock: false,
             disk_bases: BTreeMap::new(),
             disk_layers: BTreeMap::new(),

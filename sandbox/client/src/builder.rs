@@ -1,13 +1,14 @@
 //! The settings of a new sandbox.
 
 use std::ffi::OsStr;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::SocketAddrV4;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use calve_protocol::Text;
-use calve_protocol::launch::GdbSpec;
+use calve_protocol::launch::{GdbSpec, JobId};
 use calve_protocol::manifest::{Defaults, Share};
 
 use crate::source::{LocalSnapshot, Source, StoredSnapshot};
@@ -37,6 +38,8 @@ pub struct Builder {
     pub(crate) shows_console: bool,
     pub(crate) is_jailed: bool,
     pub(crate) prefetches: bool,
+    pub(crate) job: Option<JobId>,
+    pub(crate) may_use_pool: bool,
     pub(crate) may_stream: bool,
     pub(crate) keeps_random_state: bool,
     pub(crate) traces_start: bool,
@@ -83,6 +86,8 @@ impl Builder {
             shows_console: false,
             is_jailed: true,
             prefetches: true,
+            job: None,
+            may_use_pool: true,
             may_stream: true,
             keeps_random_state: false,
             traces_start: false,
@@ -265,7 +270,21 @@ impl Builder {
         Self { is_jailed: false, ..self }
     }
 
-    /// Does not prefetch the snapshot's working set. Use it for a clone that will
+    /// Names the kind of work that a clone will do. calve learns which pages the first three clones
+    /// of a job use, and from the third on each prefetches them. A clone with no job prefetches only
+    /// what every start needs.
+    pub fn job(self, name: impl AsRef<OsStr>) -> Self {
+        let mut hasher = DefaultHasher::new();
+        name.as_ref().hash(&mut hasher);
+        Self { job: Some(JobId(hasher.finish())), ..self }
+    }
+
+    /// Starts a clone cold, even if a [`Pool`](crate::Pool) has one ready.
+    pub fn without_pool(self) -> Self {
+        Self { may_use_pool: false, ..self }
+    }
+
+    /// Neither prefetches a working set nor learns one. Use it for a clone that will
     /// [record a new one](crate::Sandbox::record_working_set).
     pub fn without_prefetch(self) -> Self {
         Self { prefetches: false, ..self }

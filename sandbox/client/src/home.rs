@@ -42,6 +42,13 @@ impl Home {
         Ok(all)
     }
 
+    /// Waits until the sandboxes that have been removed hold no more of the host's memory, files or
+    /// cgroups. Call it before deleting or unmounting the home or a snapshot's file system, and
+    /// before this process's exit ends a container.
+    pub fn wait_for_teardown(&self) -> Result<()> {
+        self.registry()?.await_teardowns().map_err(from_protocol)
+    }
+
     /// The directory that caches the snapshots which this host has fetched from stores. Its layout
     /// may change in any release.
     pub fn snapshot_cache(&self) -> PathBuf {

@@ -36,6 +36,8 @@ pub struct Info {
     /// Messages about what its jail lacks. The handle that started a clone also gets those about
     /// random state that the clone may share with others.
     pub warnings: Vec<String>,
+    /// Whether it was taken from a [`Pool`](crate::Pool).
+    pub is_from_pool: bool,
 }
 
 impl Info {
@@ -59,6 +61,7 @@ impl Info {
             supervisor_pid: recorded.supervisor_pid,
             uid: recorded.uid,
             warnings: recorded.warnings,
+            is_from_pool: recorded.is_from_pool,
         }
     }
 }

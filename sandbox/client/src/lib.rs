@@ -56,3 +56,4 @@ pub use info::Info;
 pub use progress::{Phase, Progress};
 pub use sandbox::{Log, Sandbox};
 pub use snapshot::SnapshotReport;
+pub use start::Pool;

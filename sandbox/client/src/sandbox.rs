@@ -6,7 +6,8 @@ use std::io::{self, ErrorKind, Read};
 use std::time::Duration;
 
 use calve_home::LogFiles;
-use calve_protocol::control::Request;
+use calve_protocol::channel;
+use calve_protocol::control::{Reply, Request};
 use calve_protocol::stop::StopReason;
 use serde::de::IgnoredAny;
 
@@ -154,6 +155,10 @@ impl Sandbox {
     }
 
     /// Stops the sandbox at once, and removes it with its disk and its logs.
+    ///
+    /// It returns once the guest can no longer run, and its name and published ports are free. The
+    /// host gets its memory and disk space back [a moment later](Home::wait_for_teardown).
+    /// Dropping a sandbox does the same.
     pub fn remove(self) -> Result<()> {
         use ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound};
         let has_exited = |cause: &io::Error| {
@@ -161,7 +166,13 @@ impl Sandbox {
         };
         match self.connection.send(&Request::Remove) {
             Err(cause) if has_exited(&cause) => {}
-            sent => drop(sent.during(|| format!("reach the supervisor of {:?}", self.name()))?),
+            sent => {
+                let socket =
+                    sent.during(|| format!("reach the supervisor of {:?}", self.name()))?;
+                if let Ok(Reply::Ok(())) = channel::receive(&socket) {
+                    return Ok(());
+                }
+            }
         }
         let directory = &self.connection.directory;
         directory.wait_until_dead().during(|| format!("wait for {:?} to end", self.name()))?;

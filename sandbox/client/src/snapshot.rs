@@ -60,12 +60,17 @@ impl Sandbox {
         let Forked { cost, manifest, snapshot } =
             self.connection.request_with(&Request::Fork, Forked::receive)?;
         manifest.check().map_err(from_protocol)?;
-        let source = Source::Fork(OpenSnapshot { manifest, fds: snapshot, streamed_from: None });
+        let source = Source::Fork(Box::new(OpenSnapshot {
+            manifest,
+            fds: snapshot,
+            id: None,
+            streamed_from: None,
+        }));
         Ok((Builder::new(source).home(self.home.clone()), SnapshotReport::of(cost)))
     }
 
     /// Records in `snapshot`, of which this sandbox must be a clone, the pages that it has used so
-    /// far. Later clones prefetch those.
+    /// far. Later clones with the same [job](Builder::job), or likewise with none, prefetch those.
     pub fn record_working_set(&self, snapshot: impl AsRef<Path>) -> Result<()> {
         let request = Request::RecordWorkingSet { snapshot: absolute(snapshot)? };
         self.connection.request::<IgnoredAny>(&request).map(drop)

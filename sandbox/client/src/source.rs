@@ -10,7 +10,7 @@ use calve_protocol::manifest::{Manifest, ROOT_DRIVE};
 use calve_protocol::snapshot::{DiskFds, MemoryFds, SnapshotFds};
 use calve_protocol::{Fd, lock};
 use calve_snapshot::chain::Chain;
-use calve_snapshot::directory;
+use calve_snapshot::{SnapshotId, directory};
 use calve_store::{Cache, Entry, Store};
 
 use crate::error::{from_protocol, from_snapshot, from_store};
@@ -23,7 +23,7 @@ pub(crate) enum Source {
     KernelAlone,
     Snapshot(Arc<LocalSnapshot>),
     Url(Arc<StoredSnapshot>),
-    Fork(OpenSnapshot),
+    Fork(Box<OpenSnapshot>),
 }
 
 /// A snapshot whose files are open.
@@ -31,6 +31,8 @@ pub(crate) enum Source {
 pub(crate) struct OpenSnapshot {
     pub(crate) manifest: Manifest,
     pub(crate) fds: SnapshotFds,
+    /// A fork has none by which to keep its working sets.
+    pub(crate) id: Option<SnapshotId>,
     /// Its directory in the cache, if its RAM or its disk is still arriving from a store.
     pub(crate) streamed_from: Option<PathBuf>,
 }
@@ -49,7 +51,12 @@ impl OpenSnapshot {
             disk = Some(DiskFds { base, layer: file(&directory::disk_layer(ROOT_DRIVE))? });
         }
         let (state, memory) = (file(directory::STATE)?, MemoryFds::of(&chain.image));
-        Ok(Self { manifest, fds: SnapshotFds { disk, state, memory }, streamed_from: None })
+        Ok(Self {
+            manifest,
+            fds: SnapshotFds { disk, state, memory },
+            id: Some(chain.info().id),
+            streamed_from: None,
+        })
     }
 }
 

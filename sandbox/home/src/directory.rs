@@ -158,25 +158,50 @@ impl Directory {
                 _ => {}
             }
         }
-        let name = self.path.file_name().unwrap_or_default().to_string_lossy();
-        let (place, own) = (self.file("..").join(&*name), self.handle.metadata());
-        // If it is gone already, the name may be another sandbox's by now.
-        let inode = match (own, place.symlink_metadata()) {
-            (Ok(own), Ok(found)) if own.nlink() > 0 && own.ino() == found.ino() => own.ino(),
-            _ => return Ok(()),
-        };
-        match fs::remove_dir(&place) {
+        let Some(place) = self.place() else { return Ok(()) };
+        match fs::remove_dir(place) {
             // NFS keeps a name for a file that is still open. A later sweep tries again.
-            Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => {
-                if name.starts_with('.') {
-                    return Ok(());
-                }
-                fs::rename(&place, place.with_file_name(format!(".{inode}-{name}")))
-            }
+            Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => self.free_name(),
             Err(error) if is_absent(&error) => Ok(()),
             outcome => outcome,
         }
     }
+
+    /// Hides it under another name, so that a new sandbox can have its own. It still has to be
+    /// [removed](Self::remove), which a sweep does if its supervisor is killed first.
+    pub fn free_name(&self) -> io::Result<()> {
+        match self.place() {
+            Some(place) => fs::rename(place, self.file("..").join(self.hidden_name()?)),
+            None => Ok(()),
+        }
+    }
+
+    /// A path to its entry in the registry. It has none once it is deleted, and then its name may
+    /// be another sandbox's.
+    fn place(&self) -> Option<PathBuf> {
+        let own = self.handle.metadata().ok().filter(|own| own.nlink() > 0)?;
+        let places = [self.name(), self.hidden_name().ok()?].map(|name| self.file("..").join(name));
+        places
+            .into_iter()
+            .find(|place| place.symlink_metadata().is_ok_and(|it| it.ino() == own.ino()))
+    }
+
+    fn name(&self) -> String {
+        self.path.file_name().unwrap_or_default().to_string_lossy().into()
+    }
+
+    fn hidden_name(&self) -> io::Result<String> {
+        let name = self.name();
+        if is_hidden(&name) {
+            return Ok(name);
+        }
+        Ok(format!(".{}-{name}", self.handle.metadata()?.ino()))
+    }
+}
+
+/// Whether an entry of the registry is that of a sandbox which has been removed, or is in a pool.
+pub(crate) fn is_hidden(entry: &str) -> bool {
+    entry.starts_with('.')
 }
 
 fn is_absent(error: &io::Error) -> bool {

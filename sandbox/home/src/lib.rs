@@ -10,7 +10,8 @@ mod directory;
 pub mod host;
 mod location;
 mod registry;
+pub mod working_sets;
 
 pub use directory::{Directory, LogFiles};
 pub use location::{cache_from_env, state_from_env, user_cache};
-pub use registry::Registry;
+pub use registry::{POOL_PREFIX, Registry};

@@ -12,8 +12,11 @@ use calve_jailer::cgroup;
 use calve_protocol::record::Record;
 use calve_protocol::{During, Error, Result};
 
-use crate::directory::Directory;
+use crate::directory::{Directory, is_hidden};
 use crate::host::Host;
+
+/// Begins the name of a clone that is in a pool. No user can give such a name, and it is hidden.
+pub const POOL_PREFIX: &str = ".pool-";
 
 /// The directory in a home that holds a directory for each sandbox.
 #[derive(Debug)]
@@ -45,7 +48,7 @@ impl Registry {
             let mut all = Vec::new();
             for entry in self.entries()? {
                 let found = if entry.contains('@') {
-                    self.find_own(self.path.join(entry))?
+                    self.find_own(self.path.join(&entry))?.filter(|_| !is_hidden(&entry))
                 } else {
                     self.find_unsuffixed(&entry)?
                 };
@@ -65,6 +68,28 @@ impl Registry {
                 let _ = self.record_unless_abandoned(&directory);
             }
         }
+    }
+
+    /// Waits for the supervisor of every sandbox that has been removed, and finishes the work of any
+    /// that was killed.
+    pub fn await_teardowns(&self) -> Result<()> {
+        let wait = || {
+            let entries = self.entries()?;
+            for entry in entries.iter().filter(|entry| is_hidden(entry) && entry.contains('@')) {
+                let Some(directory) = Directory::open(self.path.join(entry))? else { continue };
+                // The clones in a pool are hidden too, but have not stopped.
+                let is_removed = match directory.read_record()? {
+                    Some(record) => record.stop().is_some(),
+                    None => !entry.starts_with(POOL_PREFIX),
+                };
+                if is_removed {
+                    directory.wait_until_dead()?;
+                    self.record_unless_abandoned(&directory)?;
+                }
+            }
+            io::Result::Ok(())
+        };
+        wait().during(|| format!("wait for the removed sandboxes in {:?}", self.path))
     }
 
     /// The sandbox of this name, once whatever was abandoned under it has been cleared away.
@@ -102,6 +127,27 @@ impl Registry {
             directory.handle.lock()?;
             self.host.stamp(&directory.file(".")).map(|()| directory)
         };
+        self.with_free_name(name, create)
+    }
+
+    /// Gives a claimed directory another name.
+    pub fn rename(&self, directory: &mut Directory, name: &str) -> Result<()> {
+        use rustix::fs::{CWD, RenameFlags, renameat_with};
+        let path = self.path_of(name);
+        let rename = || {
+            if self.find_unsuffixed(name)?.is_some() {
+                return Err(ErrorKind::AlreadyExists.into());
+            }
+            Ok(renameat_with(CWD, &directory.path, CWD, &path, RenameFlags::NOREPLACE)?)
+        };
+        self.with_free_name(name, rename)?;
+        directory.path = path;
+        Ok(())
+    }
+
+    /// Runs `create` and, if the name is taken by what has been abandoned, once more without that.
+    fn with_free_name<T>(&self, name: &str, create: impl Fn() -> io::Result<T>) -> Result<T> {
+        let path = self.path_of(name);
         let is_taken = |error: &io::Error| error.kind() == ErrorKind::AlreadyExists;
         let mut created = create();
         if created.as_ref().is_err_and(is_taken) {

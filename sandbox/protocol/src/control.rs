@@ -40,7 +40,11 @@ pub enum Request {
         /// The snapshot's directory.
         snapshot: Text,
     },
-    /// Stop the sandbox and remove it. There is no reply.
+    /// The clone has just been given its identity, so what it has used is what every clone needs.
+    /// There is no reply.
+    Identified,
+    /// Stop the sandbox and remove it. An empty reply says that its name is free. Without one, as
+    /// from 0.1.0, the client waits for the supervisor to exit.
     Remove,
 }
 

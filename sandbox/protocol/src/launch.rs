@@ -1,16 +1,18 @@
 //! The messages between a sandbox's owner and the supervisor that it starts.
 //!
 //! The owner sends one [`LaunchSpec`] on the supervisor's standard input, and then only reads
-//! [`Event`]s. Both ends must be of one release.
+//! [`Event`]s. A pool passes that socket on, and the new owner first sends a [`Claim`]. All must be
+//! of one release.
 
 use std::net::SocketAddrV4;
 use std::time::Duration;
 
 use calve_arch::cpu::CpuConfig;
+use calve_snapshot::SnapshotId;
 use serde::{Deserialize, Serialize};
 
 use crate::fd::Fd;
-use crate::manifest::Manifest;
+use crate::manifest::{Defaults, Manifest};
 use crate::record::Record;
 use crate::snapshot::SnapshotFds;
 use crate::stop::Stop;
@@ -89,14 +91,44 @@ pub struct Transports {
 }
 
 /// What a restore needs.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RestoreSpec {
     /// The snapshot's files.
     pub snapshot: SnapshotFds,
-    /// Whether to prefetch the snapshot's working set.
-    pub prefetches: bool,
+    /// Where its working sets are learned and kept.
+    pub working_sets: WorkingSetSpec,
+    /// Whether it is for a pool, and so waits for a [`Claim`] before its guest runs.
+    pub is_pooled: bool,
     /// The snapshot's directory in the cache, if its RAM is still arriving from a store.
     pub streamed_from: Option<Text>,
+}
+
+/// Which working set a clone prefetches.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WorkingSetSpec {
+    /// Whether it prefetches any.
+    pub prefetches: bool,
+    /// The cache of working sets, and the snapshot's id there. A fork has neither.
+    pub cache: Option<(Text, SnapshotId)>,
+    /// The work that it will do, if that is known.
+    pub job: Option<JobId>,
+}
+
+/// Stands for a kind of work. It is a hash, because a job's arguments may be secret.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JobId(pub u64);
+
+/// What makes a clone from a pool its new owner's.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Claim {
+    /// The sandbox's name.
+    pub name: String,
+    /// What its commands get unless they say otherwise.
+    pub defaults: Defaults,
+    /// How long it may run from here on.
+    pub time_to_live: Option<Duration>,
+    /// The work that it will do, if that is known.
+    pub job: Option<JobId>,
 }
 
 /// A socket for gdb.
@@ -131,16 +163,20 @@ impl VmSource {
 /// What a supervisor tells the owner.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Event {
+    /// A clone for a pool is restored, and waits for its [`Claim`].
+    Pooled,
     /// The worker is on its way, and the agent's socket takes connections.
     Started {
         /// The sandbox's record.
         record: Box<Record>,
         /// Its directory in the home, so that the owner never has to find it by its name.
         directory: Fd,
+        /// Whether to send [`Request::Identified`](crate::control::Request::Identified).
+        learns_start: bool,
     },
     /// The sandbox could not be set up. This variant keeps its form, so that a library of another
     /// release can be told why it is refused.
     Refused(WireError),
-    /// The sandbox has stopped and has been cleaned up.
+    /// The guest can no longer run, and the name is free. The clean-up may still be under way.
     Stopped(Stop),
 }

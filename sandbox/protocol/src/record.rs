@@ -42,6 +42,8 @@ pub struct RecordedInfo {
     pub supervisor_pid: u32,
     pub uid: u32,
     pub warnings: Vec<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_from_pool: bool,
 }
 
 impl Record {

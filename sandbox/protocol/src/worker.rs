@@ -116,6 +116,20 @@ pub enum Event {
     Failed(WireError),
 }
 
+/// Sent once by the worker of a clone, on a socket of its own, so that its supervisor can measure
+/// its working set even while it is stopped.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RamLayout {
+    /// The worker's page map.
+    pub page_map: Fd,
+    /// Each range of RAM, and its address in the worker.
+    pub spans: Vec<(Pages, usize)>,
+}
+
+/// Sent by a pool's worker when its VM is restored, and sent back when it has been claimed.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Held;
+
 /// Sent once by a worker that has made a user namespace, for its parent to map subordinate ids
 /// into. The reply is a `bool` that says whether it did.
 #[derive(Debug, Serialize, Deserialize)]

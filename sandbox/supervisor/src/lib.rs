@@ -10,10 +10,12 @@
 mod console_jail;
 mod file_servers;
 mod gdb_socket;
+mod learning;
 mod lease;
 mod limits;
 mod logs;
 mod passt;
+mod pooled;
 mod process;
 mod requests;
 mod running;

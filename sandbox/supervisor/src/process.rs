@@ -27,14 +27,16 @@ pub fn main() -> u8 {
         return 1;
     };
     let last_event = match supervise(&owner) {
-        Ok(stop) => Event::Stopped(stop),
+        Ok(None) => return 0,
+        Ok(Some(stop)) => Event::Stopped(stop),
         Err(error) => Event::Refused(error.into()),
     };
     let _ = channel::send(&owner, &last_event);
     0
 }
 
-fn supervise(owner: &UnixStream) -> Result<Stop> {
+/// Returns why the sandbox stopped, unless the owner has been told.
+fn supervise(owner: &UnixStream) -> Result<Option<Stop>> {
     let spec = receive_spec(owner)?;
     if spec.traces_start {
         log::set_max_level(log::LevelFilter::Trace);
@@ -43,11 +45,12 @@ fn supervise(owner: &UnixStream) -> Result<Stop> {
     if let Ok(name) = CString::new(format!("calve:{}", spec.name)) {
         let _ = rustix::thread::set_name(&name);
     }
-    let directory = Registry::open(&spec.home.to_path_buf())?.claim(&spec.name)?;
+    let registry = Registry::open(&spec.home.to_path_buf())?;
+    let mut directory = registry.claim(&spec.name)?;
     // The record lists the cgroups too, but it is gone if the home was deleted.
     let mut cgroups = Vec::new();
-    let outcome = setup::start(spec, &directory, owner, &mut cgroups)
-        .map(|running| watch::until_stopped(running, owner));
+    let outcome = setup::start(spec, &registry, &mut directory, owner, &mut cgroups)
+        .map(|(running, services)| watch::until_stopped(running, services, owner));
     let keeps_logs = outcome.as_ref().is_ok_and(|end| end.keeps_logs);
     if cgroup::remove(&cgroups).is_ok() && !keeps_logs {
         let _ = directory.remove();

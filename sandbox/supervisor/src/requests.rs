@@ -52,7 +52,7 @@ pub(crate) fn carry_out<'s>(
             reply(client, saving::record_working_set(running, &snapshot.to_path_buf()))
         }
         Request::Detach => reply(client, detach(running, scope)),
-        Request::Remove => unreachable!("the main loop ends at this request"),
+        Request::Identified | Request::Remove => unreachable!("the main loop serves these itself"),
     };
 }
 

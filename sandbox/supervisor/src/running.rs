@@ -15,6 +15,7 @@ use calve_snapshot::memory::Image;
 
 use crate::file_servers::FileServers;
 use crate::gdb_socket::GdbSocket;
+use crate::learning::Learner;
 use crate::lease::Slot;
 use crate::passt::Passt;
 use crate::users::User;
@@ -37,17 +38,17 @@ pub(crate) struct Running<'a> {
     pub(crate) disk_base: Option<File>,
     /// A clone's RAM as its snapshot has it.
     pub(crate) image: Option<Image>,
-    /// It comes after `worker`, so that it is dropped once that has gone.
-    pub(crate) _held: Held,
+    /// For a clone whose working sets are kept.
+    pub(crate) learner: Option<Learner>,
+    /// It comes after `worker`, so that the uid is leased until that has gone.
+    pub(crate) _leases: (User, Option<Slot>),
 }
 
-/// What is only kept for as long as the sandbox runs.
-pub(crate) struct Held {
+/// The guest's ways to the rest of the host. Dropping them ends them and frees their ports and names.
+pub(crate) struct Services {
     pub(crate) _gdb_socket: Option<GdbSocket>,
     pub(crate) _passt: Option<Passt>,
     pub(crate) _file_servers: FileServers,
-    pub(crate) _user: User,
-    pub(crate) _slot: Option<Slot>,
 }
 
 impl Running<'_> {

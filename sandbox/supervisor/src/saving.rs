@@ -70,7 +70,11 @@ pub(crate) fn record_working_set(running: &Running<'_>, snapshot: &Path) -> Resu
         return Err(Error::UnexpectedAnswer);
     };
     let state = NewFile::create(&snapshot.join(directory::STATE))?;
-    Ok(working_set.store(id, state)?)
+    working_set.store(id, state)?;
+    if let Some(learner) = &running.learner {
+        learner.record(&working_set);
+    }
+    Ok(())
 }
 
 fn create(running: &Running<'_>, destination: Destination<'_>) -> Result<SnapshotWriter> {

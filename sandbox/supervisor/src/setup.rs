@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::{Instant, SystemTime};
 
-use calve_home::Directory;
+use calve_home::{Directory, Registry};
 use calve_jailer::cgroup::Plan;
 use calve_protocol::launch::{Event, LaunchSpec, VmSource};
 use calve_protocol::manifest::{Manifest, NetworkKind};
@@ -18,10 +18,12 @@ use calve_worker::{DebugFds, GdbListener, VmFds, Worker};
 
 use crate::file_servers::FileServers;
 use crate::gdb_socket::GdbSocket;
+use crate::learning::{self, Learner};
 use crate::lease::Slot;
 use crate::limits::Limits;
 use crate::passt::Passt;
-use crate::running::{Held, Running};
+use crate::pooled;
+use crate::running::{Running, Services};
 use crate::users::User;
 use crate::worker::WorkerProcess;
 
@@ -37,10 +39,11 @@ struct SupervisorFds {
 /// it may have created.
 pub(crate) fn start<'a>(
     mut spec: LaunchSpec,
-    directory: &'a Directory,
+    registry: &Registry,
+    directory: &'a mut Directory,
     owner: &UnixStream,
     cgroup_paths: &mut Vec<PathBuf>,
-) -> Result<Running<'a>> {
+) -> Result<(Running<'a>, Services)> {
     let mut warnings = Vec::new();
     let cgroups = plan_cgroups(&spec, directory, &mut warnings)?;
     *cgroup_paths = cgroups.paths();
@@ -62,13 +65,20 @@ pub(crate) fn start<'a>(
     let user_subnet = subnet.filter(|_| spec.manifest.network == NetworkKind::User);
     let (passt, passt_socket) =
         user_subnet.map(|subnet| Passt::start(subnet, &spec.published)).transpose()?.unzip();
-    let (fds, own) = create_fds(&spec.manifest, directory, passt_socket, debug)
+    let (learner, learning_fds) = match &spec.source {
+        VmSource::Boot(_) => None,
+        VmSource::Restore(restore) => Learner::new(restore, spec.manifest.memory_mib),
+    }
+    .unzip();
+    let (mut learner, learning_fds) = (learner, learning_fds.unwrap_or_default());
+    let (fds, own) = create_fds(&spec.manifest, directory, passt_socket, learning_fds, debug)
         .during(|| "create the sandbox's sockets and disk")?;
     let control = UnixListener::bind(directory.file(Directory::CONTROL))
         .during(|| "create the sandbox's control socket")?;
     let (disk_base, image) = keep_for_snapshots(&spec.source)?;
 
-    let LaunchSpec { manifest, source, is_jailed, .. } = spec;
+    let LaunchSpec { mut manifest, source, is_jailed, mut time_to_live, .. } = spec;
+    let is_pooled = matches!(&source, VmSource::Restore(restore) if restore.is_pooled);
     let supervisor = rustix::process::getpid();
     let worker = Worker {
         manifest: &manifest,
@@ -85,10 +95,24 @@ pub(crate) fn start<'a>(
     record.info.warnings.extend(user.map_into(worker.id(), &own.tasks));
     record.info.pid = worker.id();
     record.info.uid = user.host_uid();
+    if is_pooled {
+        calve_jailer::restrict_supervisor()?;
+        let claim = pooled::await_claim(&worker, &own.tasks, owner)?;
+        registry.rename(directory, &claim.name)?;
+        record.info.name = claim.name;
+        (record.info.started, record.info.is_from_pool) = (SystemTime::now(), true);
+        (record.defaults, manifest.defaults) = (claim.defaults.clone(), claim.defaults);
+        time_to_live = claim.time_to_live;
+        if let Some(learner) = &mut learner {
+            learner.job = claim.job;
+        }
+    }
     directory.write_record(&record)?;
-    announce(owner, &record, directory)?;
-    calve_jailer::restrict_supervisor()?;
-    Ok(Running {
+    announce(owner, &record, directory, learner.as_ref().is_some_and(|it| it.learns_start))?;
+    if !is_pooled {
+        calve_jailer::restrict_supervisor()?;
+    }
+    let running = Running {
         directory,
         manifest,
         record: Mutex::new(record),
@@ -97,17 +121,13 @@ pub(crate) fn start<'a>(
         console: own.console,
         shows_console: spec.shows_console,
         control,
-        deadline: spec.time_to_live.and_then(|time| Instant::now().checked_add(time)),
+        deadline: time_to_live.and_then(|time| Instant::now().checked_add(time)),
         disk_base,
         image,
-        _held: Held {
-            _gdb_socket: gdb_socket,
-            _passt: passt,
-            _file_servers: file_servers,
-            _user: user,
-            _slot: slot,
-        },
-    })
+        learner,
+        _leases: (user, slot),
+    };
+    Ok((running, Services { _gdb_socket: gdb_socket, _passt: passt, _file_servers: file_servers }))
 }
 
 fn plan_cgroups(
@@ -146,6 +166,7 @@ fn first_record(
         supervisor_pid: std::process::id(),
         uid: user.host_uid(),
         warnings,
+        is_from_pool: false,
     };
     Record::new(info, spec.manifest.defaults.clone(), cgroups.into())
 }
@@ -165,6 +186,7 @@ fn create_fds(
     manifest: &Manifest,
     directory: &Directory,
     passt: Option<UnixStream>,
+    learning::WorkerFds { working_set, layout }: learning::WorkerFds,
     debug: DebugFds,
 ) -> io::Result<(VmFds, SupervisorFds)> {
     let (tasks, supervisor) = UnixStream::pair()?;
@@ -177,7 +199,18 @@ fn create_fds(
         manifest.has_disk.then(|| tempfile::tempfile_in(directory.file("."))).transpose()?;
     let vsock = UnixListener::bind(directory.file(Directory::STARTING_AGENT))?;
     Ok((
-        VmFds { supervisor, exit, console, vsock, overlay, passt, shares, debug },
+        VmFds {
+            supervisor,
+            exit,
+            console,
+            vsock,
+            overlay,
+            passt,
+            shares,
+            working_set,
+            layout,
+            debug,
+        },
         SupervisorFds { tasks, exit: own_exit, console: console_reader, shares: servers },
     ))
 }
@@ -192,10 +225,19 @@ fn keep_for_snapshots(source: &VmSource) -> Result<(Option<File>, Option<Image>)
     Ok((base.during(|| "duplicate the fd of the root disk")?, image))
 }
 
-fn announce(owner: &UnixStream, record: &Record, directory: &Directory) -> Result<()> {
+fn announce(
+    owner: &UnixStream,
+    record: &Record,
+    directory: &Directory,
+    learns_start: bool,
+) -> Result<()> {
     // It is opened anew, so that the owner does not share the lock.
     let opened = File::open(directory.file(".")).during(|| format!("open {:?}", directory.path))?;
-    let started = Event::Started { record: Box::new(record.clone()), directory: Fd::new(opened) };
+    let started = Event::Started {
+        record: Box::new(record.clone()),
+        directory: Fd::new(opened),
+        learns_start,
+    };
     // If the owner has gone, the main loop sees that.
     let _ = channel::send(owner, &started);
     Ok(())

@@ -7,68 +7,127 @@ use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
 
 use calve_home::LogFiles;
-use calve_protocol::control::Request;
-use calve_protocol::printable;
+use calve_protocol::control::{Reply, Request};
+use calve_protocol::launch::Event;
 use calve_protocol::stop::{Stop, StopReason};
+use calve_protocol::{channel, printable};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use crate::learning::Learner;
 use crate::logs::LogWriter;
 use crate::requests;
-use crate::running::Running;
+use crate::running::{Running, Services};
 
 /// How often to check that the sandbox's directory is still there. Inotify would allow a user only
 /// 128 sandboxes, and does not see what another host does.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
+/// How long the teardown leaves the CPU to a caller that has just been answered.
+const HEAD_START: Duration = Duration::from_millis(2);
+
 pub(crate) struct End {
-    pub(crate) stop: Stop,
+    /// What the owner has yet to be told.
+    pub(crate) stop: Option<Stop>,
     /// A detached sandbox that stopped by itself keeps its directory until it is removed.
     pub(crate) keeps_logs: bool,
 }
 
+/// The supervisor's own reason to end its sandbox.
+struct Removal {
+    reason: StopReason,
+    /// The client that asked for it.
+    client: Option<UnixStream>,
+}
+
 /// Returns once the worker has gone, and every thread that served it.
-pub(crate) fn until_stopped(running: Running<'_>, owner: &UnixStream) -> End {
+pub(crate) fn until_stopped(running: Running<'_>, services: Services, owner: &UnixStream) -> End {
     let mut console = LogWriter::new(running.directory, LogFiles::CONSOLE);
     console.is_shown = running.shows_console;
-    let (own_reason, workers_reason) = thread::scope(|scope| {
-        let own_reason = serve(&running, scope, owner, &mut console);
+    let removed = thread::scope(|scope| {
+        let removal = serve(&running, scope, owner, &mut console);
+        // A worker that is only stopped still has its pages to learn from, and takes no CPU from
+        // the caller. One that is in the middle of a task has files to let go of.
+        let is_idle = running.tasks.try_lock().is_ok();
+        let is_stopped = removal.is_some() && is_idle && running.worker.stop();
+        if !is_stopped {
+            running.worker.kill();
+        }
+        drop(services);
+        let end = removal.map(|removal| answer_first(&running, removal, owner, &mut console));
+        if is_stopped {
+            thread::sleep(HEAD_START);
+            running.learner.iter().for_each(Learner::learn_job);
+        }
         // This also makes the requests that are under way fail, so that their threads end.
-        (own_reason, running.worker.end())
+        running.worker.kill();
+        end
     });
-    while copy_console(&running, &mut console) {}
+    removed.unwrap_or_else(|| record_workers_exit(&running, &mut console))
+}
 
-    let stopped_by_itself = own_reason.is_none();
-    let mut stop = Stop::from(own_reason.unwrap_or(workers_reason));
-    if stopped_by_itself || stop.reason == StopReason::OwnerLeft {
+/// Frees the name and answers, without waiting for the kernel to free the VM. That takes longer than
+/// many a job.
+fn answer_first(
+    running: &Running<'_>,
+    removal: Removal,
+    owner: &UnixStream,
+    console: &mut LogWriter<'_>,
+) -> End {
+    let mut stop = Stop::from(removal.reason.clone());
+    let mut recorded_reason = removal.reason;
+    if recorded_reason == StopReason::OwnerLeft {
+        while is_readable(&running.console) && copy_console(running, console) {}
         stop.console = printable(console.tail());
+        recorded_reason = StopReason::Removed;
     }
+    // If this process is killed from here on, the next sweep finishes its work.
+    let is_recorded = running.update_record(|record| {
+        record.info.is_detached = false;
+        record.set_stopped(recorded_reason);
+    });
+    if is_recorded.is_err() || running.directory.free_name().is_err() {
+        // The owner is told after the clean-up instead, and the client waits for it.
+        return End { stop: Some(stop), keeps_logs: false };
+    }
+    if let Some(client) = removal.client {
+        let _ = channel::send(&client, &Reply::Ok(()));
+    }
+    let _ = channel::send(owner, &Event::Stopped(stop));
+    End { stop: None, keeps_logs: false }
+}
+
+fn record_workers_exit(running: &Running<'_>, console: &mut LogWriter<'_>) -> End {
+    let mut stop = Stop::from(running.worker.end());
+    while copy_console(running, console) {}
+    stop.console = printable(console.tail());
     // A signal handler has written its own line.
-    if stopped_by_itself && !matches!(stop.reason, StopReason::VmmCrashed { .. }) {
+    if !matches!(stop.reason, StopReason::VmmCrashed { .. }) {
         console.append(format!("calve: {}\n", stop.message).as_bytes());
     }
-    let keeps_logs = stopped_by_itself && running.is_detached();
+    let keeps_logs = running.is_detached();
     if keeps_logs {
         let _ = running.update_record(|record| record.set_stopped(stop.reason.clone()));
     }
-    End { stop, keeps_logs }
+    End { stop: Some(stop), keeps_logs }
 }
 
-/// Returns the reason to end the sandbox, or `None` if its worker has ended.
+/// Returns why to remove the sandbox, or `None` if its worker has ended.
 fn serve<'s>(
     running: &'s Running<'_>,
     scope: &'s Scope<'s, '_>,
     owner: &UnixStream,
     console: &mut LogWriter<'_>,
-) -> Option<StopReason> {
+) -> Option<Removal> {
+    let unasked = |reason| Some(Removal { reason, client: None });
     let mut next_check = Instant::now() + CHECK_INTERVAL;
     loop {
         let now = Instant::now();
         if running.deadline.is_some_and(|deadline| deadline <= now) {
-            return Some(StopReason::Expired);
+            return unasked(StopReason::Expired);
         }
         if next_check <= now {
             if running.directory.is_unreachable() {
-                return Some(StopReason::DirectoryDeleted);
+                return unasked(StopReason::DirectoryDeleted);
             }
             next_check = now + CHECK_INTERVAL;
         }
@@ -92,16 +151,33 @@ fn serve<'s>(
         }
         // It may have been detached during the wait.
         if has_owner_left && !running.is_detached() {
-            return Some(StopReason::OwnerLeft);
+            return unasked(StopReason::OwnerLeft);
         }
         if has_client && let Some((request, client)) = requests::accept(&running.control) {
-            if let Request::Remove = request {
-                return Some(StopReason::Removed);
+            match request {
+                Request::Remove => {
+                    return Some(Removal { reason: StopReason::Removed, client: Some(client) });
+                }
+                Request::Identified => learn_start(running, scope),
+                request => {
+                    let carry_out = move || requests::carry_out(running, scope, request, &client);
+                    let _ = thread::Builder::new().spawn_scoped(scope, carry_out);
+                }
             }
-            let carry_out = move || requests::carry_out(running, scope, request, &client);
-            let _ = thread::Builder::new().spawn_scoped(scope, carry_out);
         }
     }
+}
+
+/// The worker is stopped meanwhile, or its job's pages would count as the start's.
+fn learn_start<'s>(running: &'s Running<'_>, scope: &'s Scope<'s, '_>) {
+    let Some(learner) = running.learner.as_ref().filter(|it| it.learns_start) else { return };
+    let working_set = running.worker.stop().then(|| learner.measure()).flatten();
+    running.worker.resume();
+    let _ = thread::Builder::new().spawn_scoped(scope, || learner.learn_start(working_set));
+}
+
+fn is_readable(fd: &impl AsFd) -> bool {
+    poll(&mut [PollFd::new(fd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
 }
 
 /// Copies what has arrived to the log, and says whether the console is still open.

@@ -2,12 +2,16 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
 
 use calve_protocol::stop::{StopReason, WorkerExit};
 use calve_protocol::{During, Result, channel};
 use calve_worker::Worker;
 use rustix::io::retry_on_intr;
-use rustix::process::{self, Pid, PidfdFlags, Signal, WaitOptions};
+use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, WaitOptions};
+
+/// A thread that takes longer to stop is waiting for a disk, or is being traced.
+const STOP_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// A running worker. Dropping it kills it.
 pub(crate) struct WorkerProcess {
@@ -36,9 +40,37 @@ impl WorkerProcess {
         self.pidfd.as_fd()
     }
 
+    /// Stops all its threads, which it cannot refuse, and returns whether they have stopped.
+    pub(crate) fn stop(&self) -> bool {
+        let _ = process::pidfd_send_signal(&self.pidfd, Signal::STOP);
+        let options = WaitIdOptions::STOPPED
+            | WaitIdOptions::EXITED
+            | WaitIdOptions::NOWAIT
+            | WaitIdOptions::NOHANG;
+        let (deadline, mut pause) = (Instant::now() + STOP_TIMEOUT, Duration::from_micros(10));
+        while Instant::now() < deadline {
+            match process::waitid(WaitId::PidFd(self.pidfd()), options) {
+                Ok(None) => std::thread::sleep(pause),
+                status => return status.is_ok_and(|status| status.is_some_and(|it| it.stopped())),
+            }
+            pause *= 2;
+        }
+        false
+    }
+
+    /// Undoes [`Self::stop`].
+    pub(crate) fn resume(&self) {
+        let _ = process::pidfd_send_signal(&self.pidfd, Signal::CONT);
+    }
+
+    /// Interrupts all its threads for good. The kernel takes much longer to free its VM and its RAM.
+    pub(crate) fn kill(&self) {
+        let _ = process::pidfd_send_signal(&self.pidfd, Signal::KILL);
+    }
+
     /// Kills it if it still runs, waits for it, and says how it ended.
     pub(crate) fn end(&self) -> StopReason {
-        let _ = process::pidfd_send_signal(&self.pidfd, Signal::KILL);
+        self.kill();
         let waited = retry_on_intr(|| process::waitpid(Some(self.pid), WaitOptions::empty()));
         // With the socket shut, a hostile worker cannot leave this waiting for the rest of a message.
         let _ = self.exit.shutdown(std::net::Shutdown::Read);

@@ -24,16 +24,31 @@ pub struct VmFds {
     pub passt: Option<UnixStream>,
     /// Leads to the file server of each share, in the manifest's order.
     pub shares: Vec<UnixStream>,
+    /// Holds the working set to prefetch.
+    pub working_set: Option<File>,
+    /// Takes the layout of a clone's RAM.
+    pub layout: Option<UnixStream>,
     /// For whoever works on the guest's kernel.
     pub debug: DebugFds,
 }
 
 impl VmFds {
     pub(crate) fn all(&self) -> Vec<BorrowedFd<'_>> {
-        let Self { supervisor, exit, console, vsock, overlay, passt, shares, debug } = self;
+        let Self {
+            supervisor,
+            exit,
+            console,
+            vsock,
+            overlay,
+            passt,
+            shares,
+            working_set,
+            layout,
+            debug,
+        } = self;
         let mut all = vec![supervisor.as_fd(), exit.as_fd(), console.as_fd(), vsock.as_fd()];
-        all.extend(overlay.iter().map(AsFd::as_fd));
-        all.extend(passt.iter().chain(shares).map(AsFd::as_fd));
+        all.extend(overlay.iter().chain(working_set).map(AsFd::as_fd));
+        all.extend(passt.iter().chain(shares).chain(layout).map(AsFd::as_fd));
         all.extend(debug.gdb.iter().map(|gdb| gdb.listener.as_fd()));
         all.extend(debug.exit_trace.iter().map(AsFd::as_fd));
         all

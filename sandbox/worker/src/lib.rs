@@ -6,6 +6,7 @@
 //! no other process trusts what it says.
 
 mod agent;
+mod clone;
 mod exit;
 mod fds;
 pub mod jail;

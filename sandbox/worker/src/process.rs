@@ -10,13 +10,13 @@ use calve_protocol::manifest::{Manifest, NetworkKind};
 use calve_protocol::stop::WorkerExit;
 use calve_protocol::worker::JailUser;
 use calve_protocol::{During, Error, Result, Subnet, WireError};
-use calve_vm::{Exit, Host, Machine};
+use calve_vm::{Exit, Host, Machine, Source};
 use rustix::process::{self, Pid, Signal};
 
 use crate::exit::{self, exit};
 use crate::fds::VmFds;
 use crate::vm::{self, Resources};
-use crate::{jail, tap, tasks};
+use crate::{clone, jail, tap, tasks};
 
 /// All that a worker is given.
 #[derive(Debug)]
@@ -79,11 +79,28 @@ impl Worker<'_> {
         install_filter(&link, stream.is_some())?;
         log::trace!("seccomp filter installed");
 
-        let VmFds { console, vsock, overlay, shares, debug, .. } = fds;
+        let VmFds { console, vsock, overlay, shares, working_set, layout, debug, .. } = fds;
         let resources = Resources { console, vsock, overlay, link, shares, debug };
-        let mut machine = Machine::new(&host, vm::describe(manifest, source, stream, resources)?)?;
+        let restore = match &source {
+            VmSource::Boot(_) => None,
+            VmSource::Restore(spec) => Some((spec.working_sets.prefetches, spec.is_pooled)),
+        };
+        let mut config = vm::describe(manifest, source, stream, resources)?;
+        if let (Source::Restore(snapshot), Some((prefetches, is_pooled))) =
+            (&mut config.source, restore)
+        {
+            let recorded = snapshot.working_set.take().filter(|_| prefetches);
+            snapshot.working_set = clone::choose_working_set(recorded, working_set);
+            if is_pooled {
+                snapshot.hold = Some(clone::hold_until_claimed(&fds.supervisor)?);
+            }
+        }
+        let mut machine = Machine::new(&host, config)?;
         // Whoever takes this process over can then create no other VM.
         drop(host);
+        if let Some(socket) = layout {
+            clone::send_layout(&machine, &socket);
+        }
         machine.resume()?;
         let end = tasks::serve(&mut machine, fds.supervisor);
         // Exiting closes the VM sooner than dropping it would.

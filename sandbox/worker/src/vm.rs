@@ -83,9 +83,6 @@ fn boot_config(manifest: &Manifest, spec: BootSpec) -> Result<BootConfig> {
 fn open_snapshot(spec: RestoreSpec, stream: Option<Stream>) -> Result<Snapshot> {
     let image = spec.snapshot.memory.into_image()?;
     let mut snapshot = Snapshot::from_image(spec.snapshot.state.file(), image)?;
-    if !spec.prefetches {
-        snapshot.working_set = None;
-    }
     if let Some(stream) = stream {
         snapshot.stream(stream);
     }

@@ -10,8 +10,10 @@ pub const PAGE_SIZE: usize = 4096;
 pub(crate) const MAX_PAGES: u64 = 1 << 40;
 /// The most runs of pages in a diff. Each becomes a mapping in every clone.
 pub const MAX_RUNS: usize = 512;
+/// The pages in one of the host's huge pages.
+pub const HUGE_PAGE_PAGES: u64 = 512;
 /// How many pages are looked up, written and handed to the disk at a time.
-const CHUNK_PAGES: u64 = 512;
+const CHUNK_PAGES: u64 = HUGE_PAGE_PAGES;
 
 /// A range of pages.
 pub type Pages = std::ops::Range<u64>;
@@ -68,6 +70,14 @@ pub(crate) fn ordered_runs<'de, D: Deserializer<'de>, const MAX: usize>(
 #[derive(Clone, Debug, Default)]
 pub struct PageSet(Vec<u64>);
 
+impl FromIterator<Pages> for PageSet {
+    fn from_iter<I: IntoIterator<Item = Pages>>(runs: I) -> Self {
+        let mut set = Self::default();
+        runs.into_iter().for_each(|run| set.insert(run));
+        set
+    }
+}
+
 impl PageSet {
     /// Adds a range.
     pub fn insert(&mut self, pages: Pages) {
@@ -91,6 +101,11 @@ impl PageSet {
     /// Adds another set.
     pub fn merge(&mut self, other: &Self) {
         self.insert_bitmap(0, &other.0);
+    }
+
+    /// The pages that it shares with another set.
+    pub fn intersection(&self, other: &Self) -> Self {
+        Self(self.0.iter().zip(&other.0).map(|(own, others)| own & others).collect())
     }
 
     fn reserve(&mut self, pages: u64) {

@@ -1,17 +1,17 @@
-//! The pages that a trial clone used, which later clones prefetch.
+//! The pages that a clone used, which later clones prefetch.
 
 use std::fs::File;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Pages, ordered_runs};
+use super::{PageSet, Pages, ordered_runs};
 use crate::error::{During, Error, Result};
 use crate::{NewFile, Section, SnapshotId, SnapshotInfo, StateReader};
 
 /// An optional section of the state file.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct WorkingSet {
-    /// The pages that the trial clone wrote.
+    /// The pages that the clone wrote.
     #[serde(deserialize_with = "ordered_runs::<_, { WorkingSet::MAX_COPIED_PAGES }>")]
     pub written: Vec<Pages>,
     /// A few ranges that cover all that it read or wrote.
@@ -29,6 +29,18 @@ impl WorkingSet {
     pub const MAX_READS: usize = 256;
     /// Whatever a file says, no more of a clone's pages than this are made private ahead of time.
     pub const MAX_COPIED_PAGES: usize = 1 << 16;
+
+    /// The working set of a clone that wrote these pages, and read or wrote those.
+    pub fn new(written: &PageSet, used: &PageSet) -> Self {
+        let mut written = written.runs();
+        written.truncate(Self::MAX_COPIED_PAGES);
+        Self { written, used: used.cover(Self::MAX_READS) }
+    }
+
+    /// How many pages were written.
+    pub fn written_pages(&self) -> u64 {
+        self.written.iter().map(|run| run.end - run.start).sum()
+    }
 
     /// Publishes `new` as a copy of the state file that it replaces, with this as its working set.
     /// That state file must belong to snapshot `id`.

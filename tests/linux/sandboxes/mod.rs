@@ -4,6 +4,7 @@ mod copies;
 mod exec;
 mod forks;
 mod network;
+mod pools;
 pub(crate) mod python;
 mod sources;
 mod stores;

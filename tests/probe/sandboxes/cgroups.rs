@@ -27,7 +27,7 @@ fn cgroups_limit_a_clones_memory_swap_cpu_and_threads() -> Result<()> {
     assert!(swap == Some(0) || with_ram == Some((32 + 2 + 128) << 20), "{swap:?} {with_ram:?}");
     assert_eq!(limit(&["cpu.max", "cpu.cfs_quota_us"]), Some(200_000));
     assert_eq!(limit(&["pids.max"]), Some(33));
-    workspace.sh("calve rm $TAG")?;
+    workspace.sh("calve rm $TAG --wait")?;
     assert!(!directories.iter().any(|directory| directory.exists()), "{directories:?}");
     Ok(())
 }

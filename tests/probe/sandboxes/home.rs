@@ -89,7 +89,7 @@ fn after_a_restart_a_detached_sandbox_is_listed_and_the_others_are_cleared() -> 
         assert!(workspace.sh("calve logs --console kept")?.ends_with('~'));
         assert_eq!(workspace.ps()?.len(), 1);
         assert_mentions(&workspace.info("kept")?["reason"].to_string(), &["host restarted"]);
-        workspace.sh("calve rm kept").map(drop)
+        workspace.sh("calve rm kept --wait").map(drop)
     })?;
     assert_eq!(names_in(workspace.home.join("sandboxes"))?, [""; 0]);
     Ok(())
@@ -101,7 +101,7 @@ fn sandboxes_go_along_with_their_home_and_end_when_it_is_deleted() -> Result<()>
     let workspace = Workspace::with_snapshot()?;
     workspace.sh("calve clone snap -n 2 -d --name $TAG-{i}; mv home moved")?;
     assert_eq!(workspace.sh("CALVE_HOME=moved calve exec $TAG-0 -- sum 4")?, stamped_sum());
-    workspace.sh("CALVE_HOME=moved calve rm $TAG-0")?;
+    workspace.sh("CALVE_HOME=moved calve rm $TAG-0 --wait")?;
     assert_eq!(names_in(workspace.scratch.path("moved/sandboxes"))?.len(), 1);
     workspace.sh("rm -rf moved")?;
     workspace.await_no_trace()
@@ -131,6 +131,6 @@ fn a_log_that_the_disk_had_no_space_for_says_so() -> Result<()> {
         eventually("it fails", || Ok(workspace.sh("calve logs --console a || echo $?")? == "125"))?;
         let error_text = workspace.refusal("calve logs --console a")?;
         assert_mentions(&error_text, &["could not be stored", "No space"]);
-        workspace.sh("calve rm a; umount home").map(drop)
+        workspace.sh("calve rm a --wait; umount home").map(drop)
     })
 }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use calve_tests::command::Running;
 use calve_tests::needs::is_lab;
 use calve_tests::prelude::*;
+use calve_tests::scratch::names_in;
 use calve_tests::workspace::Workspace;
 use rustix::process::Signal;
 
@@ -83,6 +84,12 @@ fn a_run_or_clone_cleans_up_after_its_killed_supervisors() -> Result<()> {
             let mut command = start()?;
             kill_supervisors(&workspace, &command)?;
             assert!(matches!(command.wait()?.code(), Some(0 | 125)));
+            // One that had answered already leaves the rest of its teardown to the next command.
+            let names = names_in(workspace.home.join("sandboxes"))?;
+            assert!(names.iter().all(|name| name.starts_with('.')), "{names:?}");
+            if !names.is_empty() {
+                workspace.sh("calve rm --wait")?;
+            }
             workspace.await_no_trace()
         })?;
     }

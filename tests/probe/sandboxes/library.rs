@@ -40,7 +40,7 @@ fn clones_outlive_the_threads_that_started_them_and_dropping_removes_them() -> R
         let info = sandbox.info();
         drop(sandbox);
         for pid in [info.pid, info.supervisor_pid] {
-            assert!(!Process::of(pid).path("").exists(), "{pid} is left of {info:?}");
+            eventually("the process is reaped", || Ok(!Process::of(pid).path("").exists()))?;
         }
     }
     workspace.await_no_trace()

@@ -9,8 +9,11 @@ mod forks;
 mod home;
 mod kills;
 mod library;
+mod pools;
 mod races;
+mod teardown;
 mod tmpfs;
+mod working_sets;
 
 /// What the probe guest prints for `sum 4` in `Workspace::with_snapshot`'s snapshot.
 fn stamped_sum() -> String {

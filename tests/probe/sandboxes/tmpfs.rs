@@ -21,7 +21,7 @@ fn a_clone_can_use_all_its_ram_and_leaves_its_snapshot_as_it_was() -> Result<()>
         workspace.sh("calve clone ram/diff -d --name b; calve exec b -- stamp 300 9")?;
         assert_eq!(workspace.sh("calve exec b -- sum 300")?, format!("= {:x}", arena.sum(300)));
         assert_eq!(workspace.sh("du -s ram")?, before);
-        workspace.sh("calve rm b; umount ram").map(drop)
+        workspace.sh("calve rm b --wait; umount ram").map(drop)
     })
 }
 
@@ -35,7 +35,7 @@ fn a_guest_can_write_more_than_its_ram_to_a_disk_in_a_home_there() -> Result<()>
             "mkdir root; calve run -d --name a --kernel probe --rootfs root --mem 32M >&2
             for job in write verify; do calve exec a -- block-$job 0 0xf000000 0x100000 4 7; done
             calve fork a -- block-verify 0 0xf000000 0x100000 4 7
-            calve rm a; umount home",
+            calve rm a --wait; umount home",
         )?;
         assert_eq!(answers.lines().filter(|line| *line == "= 0").count(), 3, "{answers}");
         Ok(())

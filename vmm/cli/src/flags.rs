@@ -121,13 +121,23 @@ pub(crate) struct SandboxFlags {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum NetworkKind {
+pub(crate) enum NetworkKind {
     /// Loopback only
     None,
     /// A tap device in the sandbox's own network namespace, for you to connect
     Tap,
     /// Outbound connections through passt, without root
     User,
+}
+
+impl From<NetworkKind> for Network {
+    fn from(kind: NetworkKind) -> Self {
+        match kind {
+            NetworkKind::None => Self::None,
+            NetworkKind::Tap => Self::Tap,
+            NetworkKind::User => Self::User,
+        }
+    }
 }
 
 impl SandboxFlags {
@@ -173,11 +183,7 @@ impl SandboxFlags {
             builder = crate::share::apply(builder, &numbered(share, clone))?;
         }
         if let Some(kind) = self.net {
-            builder = builder.network(match kind {
-                NetworkKind::None => Network::None,
-                NetworkKind::Tap => Network::Tap,
-                NetworkKind::User => Network::User,
-            });
+            builder = builder.network(kind.into());
         }
         if let Some(name) = &self.name {
             builder = builder.name(text(name));

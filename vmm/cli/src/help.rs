@@ -16,7 +16,10 @@ pub(crate) const DEBUGGING: &str = "Debugging";
 /// Every subcommand that is not hidden, under its heading.
 const GROUPS: [(&str, &[&str]); 4] = [
     ("Sandbox commands", &["run", "exec", "cp", "ps", "logs", "rm"]),
-    ("Snapshot and clone commands", &["snapshot", "clone", "fork", "record", "push", "pull"]),
+    (
+        "Snapshot and clone commands",
+        &["snapshot", "clone", "fork", "pool", "record", "push", "pull"],
+    ),
     ("File commands", &["inspect", "verify", "flatten", "dump", "disk"]),
     ("Host commands", &["doctor", "demo", "cpu", "completions"]),
 ];

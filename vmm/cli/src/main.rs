@@ -16,6 +16,7 @@ mod debug_flags;
 mod flags;
 mod foreground;
 mod help;
+mod job;
 mod output;
 mod placeholder;
 mod process;

@@ -69,6 +69,12 @@ pub(crate) fn die_with(parent: i32) -> Result<()> {
     Ok(())
 }
 
+/// Whether this is the main process of a service or a container, or was started by that or from
+/// outside it. Its orphans may then be killed when it exits, or never be reaped.
+pub(crate) fn must_outlive_children() -> bool {
+    rustix::process::getppid().is_none_or(Pid::is_init)
+}
+
 /// Raises the soft limit to the hard one, because each sandbox takes a few fds.
 pub(crate) fn raise_open_file_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};

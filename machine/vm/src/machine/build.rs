@@ -205,10 +205,21 @@ fn restore(host: &Host, snapshot: &mut Snapshot) -> Result<BareVm> {
     }
     // Before there is a VM, which would have to be told of every page that is copied.
     if let Some(working_set) = &snapshot.working_set {
-        ram.prefetch(working_set);
+        ram.prefetch(working_set)?;
     }
     log::trace!("memory mapped");
-    let start = Start::Restore { saved: &snapshot.vm, advance_clock: snapshot.advances_clock };
+    let before_state = |vcpu: &Vcpu| {
+        let Some(hold) = &snapshot.hold else { return };
+        // That takes about as long as the guest's own faults, so it pays only ahead of time.
+        let used = snapshot.working_set.iter().flat_map(|set| set.used.iter().cloned());
+        vcpu.prefault(used.flat_map(|pages| ram.guest_addresses(pages)));
+        hold();
+    };
+    let start = Start::Restore {
+        saved: &snapshot.vm,
+        advance_clock: snapshot.advances_clock,
+        before_state: &before_state,
+    };
     let (vm, vcpus) = Vm::new(host.kvm(), board, ram.memory(), &start)?;
     let saved = snapshot.platform.virtio.iter();
     let slots = saved.map(|saved| Slot { address: saved.address, irq: saved.irq }).collect();

@@ -3,6 +3,7 @@
 
 use std::path::Path;
 
+use calve_memory::Ram;
 use calve_snapshot::memory::WorkingSet;
 use calve_snapshot::{
     Destination, DiskBase, NewFile, Role, SnapshotId, SnapshotWriter, directory, layer_path,
@@ -48,6 +49,11 @@ impl Machine {
             return Err(Error::Config(problem.into()));
         };
         Ok((origin, self.ram.working_set()?))
+    }
+
+    /// Its RAM, for another process to measure its working set.
+    pub fn ram(&self) -> &Ram {
+        &self.ram
     }
 
     /// Adds its working set to its snapshot, which is a directory or a loose state file.

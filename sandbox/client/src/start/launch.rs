@@ -12,9 +12,8 @@ use std::time::{Duration, Instant};
 use calve_agent::{Identified, Identity, RandomState};
 use calve_arch::cpu::CpuConfig;
 use calve_home::Directory;
-use calve_protocol::launch::{
-    BootSpec, Event, LaunchSpec, RestoreSpec, SUPERVISE_FLAG, VERSION, VmSource,
-};
+use calve_protocol::control::Request;
+use calve_protocol::launch::{BootSpec, Event, LaunchSpec, SUPERVISE_FLAG, VERSION, VmSource};
 use calve_protocol::manifest::NetworkKind;
 use calve_protocol::{Fd, Subnet, Text, channel, random_hex};
 
@@ -41,16 +40,23 @@ impl Plan<'_> {
             Some(name) => name.clone(),
             None => format!("sb-{}", random_hex(4).map_err(from_protocol)?),
         };
-        let owner = self.start_supervisor(&name)?;
-        let (record, directory) = match channel::receive(&owner.socket) {
-            Ok(Event::Started { record, directory }) => (*record, directory),
-            Ok(Event::Refused(error)) => return Err(from_wire(error)),
-            Ok(Event::Stopped(stop)) => return Err(did_not_start(&stop, "")),
-            Err(cause) => {
+        let (owner, answer) = match self.claim_from_pool(&name) {
+            Some((owner, started)) => (owner, Ok(started)),
+            None => {
+                let owner = self.start_supervisor(&name)?;
+                let answer = channel::receive(&owner.socket);
+                (owner, answer)
+            }
+        };
+        let (record, directory, learns_start) = match answer {
+            Ok(Event::Started { record, directory, learns_start }) => {
+                (*record, directory, learns_start)
+            }
+            failure => {
                 // It may have been killed after it had made a directory and cgroups.
                 drop(owner);
                 let _ = registry.find(&name);
-                return Err(cause).during(|| "get an answer from the sandbox's supervisor");
+                return Err(launch_error(failure));
             }
         };
         // By now the name may be another sandbox's.
@@ -61,6 +67,9 @@ impl Plan<'_> {
             Sandbox::new(self.home.clone(), Connection::new(directory, record, Some(owner)));
         let warnings = self.set_up_guest(&sandbox.connection, &identity)?;
         sandbox.connection.record.info.warnings.extend(warnings);
+        if learns_start {
+            let _ = sandbox.connection.send(&Request::Identified);
+        }
         // Other clients can reach the agent from here on.
         let socket = |name| sandbox.connection.directory.file(name);
         if let Err(cause) = fs::rename(socket(Directory::STARTING_AGENT), socket(Directory::AGENT))
@@ -145,15 +154,11 @@ impl Plan<'_> {
                     transports: boot.transports,
                 }))
             }
-            Files::Restore(restore) => VmSource::Restore(RestoreSpec {
-                snapshot: restore.snapshot.clone(),
-                prefetches: restore.prefetches,
-                streamed_from: restore.streamed_from.clone(),
-            }),
+            Files::Restore(restore) => VmSource::Restore(restore.clone()),
         }
     }
 
-    fn start_supervisor(&self, name: &str) -> Result<Owner> {
+    pub(super) fn start_supervisor(&self, name: &str) -> Result<Owner> {
         let Self { builder, .. } = self;
         let exit_trace = builder.traces_exits.then(|| rustix::stdio::stderr().try_clone_to_owned());
         let spec = LaunchSpec {
@@ -185,7 +190,7 @@ impl Plan<'_> {
                 .stdout(Stdio::null())
                 .stderr(if builder.shows_console { Stdio::inherit() } else { Stdio::null() })
                 .spawn()?;
-            let owner = Owner::new(socket, process);
+            let owner = Owner::new(socket, Some(process));
             channel::send(&owner.socket, &spec).map(|()| owner)
         };
         start().during(|| format!("run {program:?}, which each sandbox needs"))
@@ -207,6 +212,17 @@ impl Plan<'_> {
             address.map(|address| guest_network(Subnet::of_guest(address), self.manifest.network));
         Ok(Identity { hostname: name.into(), network, message: format!("{message}\n").into() })
     }
+}
+
+/// The error for a supervisor's first answer, if that is not the one that was awaited.
+pub(super) fn launch_error(answer: std::io::Result<Event>) -> Error {
+    let cause = match answer {
+        Ok(Event::Refused(error)) => return from_wire(error),
+        Ok(Event::Stopped(stop)) => return did_not_start(&stop, ""),
+        Ok(Event::Started { .. } | Event::Pooled) => std::io::ErrorKind::InvalidData.into(),
+        Err(cause) => cause,
+    };
+    Error::Io { operation: "get an answer from the sandbox's supervisor".into(), cause }
 }
 
 /// What the guest is told about its network.

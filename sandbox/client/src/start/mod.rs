@@ -6,9 +6,12 @@ mod host_tools;
 mod launch;
 mod linux;
 mod plan;
+mod pool;
+mod pool_socket;
 mod shares;
 
 use self::plan::Plan;
+pub use self::pool::Pool;
 use crate::{Builder, Progress, Result, Sandbox};
 
 impl Builder {

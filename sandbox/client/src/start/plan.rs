@@ -1,7 +1,7 @@
 //! Checks a builder, and opens what it names.
 
 use calve_protocol::Text;
-use calve_protocol::launch::RestoreSpec;
+use calve_protocol::launch::{RestoreSpec, WorkingSetSpec};
 use calve_protocol::manifest::{Manifest, NetworkKind};
 
 use super::boot::Boot;
@@ -44,12 +44,16 @@ impl<'a> Plan<'a> {
         let (vcpus, memory_mib) = (builder.vcpus.unwrap_or(1), builder.memory_mib.unwrap_or(512));
         let home = builder.home.clone().map_or_else(Home::from_env, Ok)?;
         let (mut manifest, files) = match &builder.source {
-            Source::Snapshot(snapshot) => plan_clone(snapshot.open()?, builder)?,
+            Source::Snapshot(snapshot) => plan_clone(snapshot.open()?, builder, &home)?,
             Source::Url(snapshot) => {
                 let calve = builder.find_program();
-                plan_clone(snapshot.open(&home, &calve, builder.may_stream, progress)?, builder)?
+                plan_clone(
+                    snapshot.open(&home, &calve, builder.may_stream, progress)?,
+                    builder,
+                    &home,
+                )?
             }
-            Source::Fork(snapshot) => plan_clone(snapshot.clone(), builder)?,
+            Source::Fork(snapshot) => plan_clone((**snapshot).clone(), builder, &home)?,
             Source::KernelAlone | Source::Rootfs(_) | Source::Image(_) => {
                 let network = network.unwrap_or(NetworkKind::None);
                 let mut manifest = Manifest::new(vcpus, memory_mib, has_disk, network);
@@ -74,8 +78,8 @@ impl<'a> Plan<'a> {
 }
 
 /// Gives a clone its snapshot's manifest, with the builder's shares in it.
-fn plan_clone(snapshot: OpenSnapshot, builder: &Builder) -> Result<(Manifest, Files)> {
-    let OpenSnapshot { mut manifest, fds, streamed_from } = snapshot;
+fn plan_clone(snapshot: OpenSnapshot, builder: &Builder, home: &Home) -> Result<(Manifest, Files)> {
+    let OpenSnapshot { mut manifest, fds, id, streamed_from } = snapshot;
     let is_trusted = matches!(builder.source, Source::Fork(_));
     shares::for_clone(&mut manifest, &builder.shares, is_trusted)?;
     let Builder { vcpus, memory_mib, kernel, modules, kernel_arguments, .. } = builder;
@@ -93,6 +97,11 @@ fn plan_clone(snapshot: OpenSnapshot, builder: &Builder) -> Result<(Manifest, Fi
         )));
     }
     let streamed_from = streamed_from.map(Text::new);
-    let restore = RestoreSpec { snapshot: fds, prefetches: builder.prefetches, streamed_from };
+    let working_sets = WorkingSetSpec {
+        prefetches: builder.prefetches,
+        cache: id.map(|id| (Text::new(home.cache_of("working-sets")), id)),
+        job: builder.job,
+    };
+    let restore = RestoreSpec { snapshot: fds, working_sets, is_pooled: false, streamed_from };
     Ok((manifest, Files::Restore(restore)))
 }

@@ -105,6 +105,7 @@ pub(super) fn run(args: &Args) -> Result<u8> {
             scope.spawn(|| drop(clone));
         }
     });
+    home.wait_for_teardown()?;
 
     if args.json {
         writeln!(io::stdout(), "{}", serde_json::to_string(&figures)?)?;

@@ -14,6 +14,7 @@ use calve_store::units::parse_mib;
 use serde_json::{Value, json};
 
 use crate::flags::{CommandFlags, SandboxFlags};
+use crate::job::JobFlag;
 use crate::output::{Captured, Labelled, Stream, milliseconds};
 use crate::placeholder::numbered;
 use crate::process::{raise_open_file_limit, report};
@@ -38,6 +39,11 @@ pub(super) struct FanOut {
     /// Do not reseed Python's random number generators, so every clone draws the same numbers
     #[arg(long, help_heading = help::CLONES)]
     keep_random_state: bool,
+    #[command(flatten)]
+    job: JobFlag,
+    /// Start the clones cold, even if `calve pool` has some ready
+    #[arg(long, help_heading = help::CLONES)]
+    no_pool: bool,
     /// Print a line of JSON for each clone as it ends, with its status and output
     #[arg(long, help_heading = help::CLONES)]
     json: bool,
@@ -85,6 +91,11 @@ pub(super) fn run(args: &FanOut, parent: impl FnOnce() -> Result<Parent>) -> Res
     ensure!(args.clones == 1 || is_numbered, "--name needs {{i}} in it to name several clones");
     let shared_input = args.input_file.as_deref().map(read_input).transpose()?;
     let Parent { mut builder, may_download, pause } = parent()?;
+    let input = shared_input.as_ref().or(args.input.as_ref()).map(String::as_str);
+    builder = args.job.apply(&args.argv, input, builder);
+    if args.no_pool {
+        builder = builder.without_pool();
+    }
     if let Some(input) = shared_input {
         builder = builder.input(input);
     }
@@ -246,6 +257,7 @@ fn print_outcome(
         line["name"] = json!(name);
         line["id"] = json!(outcome.info.as_ref().map(Info::id));
         line["index"] = json!(index);
+        line["from_pool"] = json!(outcome.info.as_ref().is_some_and(|info| info.is_from_pool));
         line["start_ms"] = json!(outcome.start_time.map(milliseconds));
         line["run_ms"] = json!(outcome.run_time.map(milliseconds));
         if let Some(pause) = parent_pause {

@@ -17,6 +17,7 @@ mod fork;
 mod inspect;
 mod logs;
 mod manuals;
+mod pool;
 mod ps;
 mod pull;
 mod push;
@@ -37,7 +38,7 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 
 use crate::flags::reference;
 use crate::output::Stream;
-use crate::process::report;
+use crate::process::{must_outlive_children, report};
 use crate::status::BrokenPipe;
 use crate::{help, status, vmm};
 
@@ -50,6 +51,7 @@ enum Command {
     Snapshot(snapshot::Args),
     Clone(Box<clone::Args>),
     Fork(Box<fork::Args>),
+    Pool(pool::Args),
     Cp(cp::Args),
     Ps(ps::Args),
     Logs(logs::Args),
@@ -108,12 +110,21 @@ pub(crate) fn run() -> u8 {
         Err(error) => return explain_usage(&error),
     };
     let runs_command = matches!(command, Command::Run(_) | Command::Exec(_));
+    let removes = matches!(
+        command,
+        Command::Run(_)
+            | Command::Clone(_)
+            | Command::Fork(_)
+            | Command::Record(_)
+            | Command::Rm(_)
+    );
     let result = match command {
         Command::Run(args) => run::run(&args),
         Command::Exec(args) => exec::run(&args),
         Command::Snapshot(args) => snapshot::run(&args),
         Command::Clone(args) => clone::run(&args),
         Command::Fork(args) => fork::run(&args),
+        Command::Pool(args) => pool::run(&args),
         Command::Inspect(args) => inspect::run(&args),
         Command::Cpu(args) => cpu::run(&args),
         Command::Verify(args) => verify::run(&args),
@@ -137,6 +148,9 @@ pub(crate) fn run() -> u8 {
         Command::ReadFile(args) => file::read(&args),
         Command::WriteFile { file, length } => file::write(&file, length),
     };
+    if removes && must_outlive_children() {
+        let _ = Home::from_env().and_then(|home| home.wait_for_teardown());
+    }
     // Nothing else flushes it, because calve skips Rust's start-up code.
     let flushed = io::stdout().flush().context("cannot write to standard output");
     result.and_then(|status| flushed.map(|()| status)).unwrap_or_else(|error| {

@@ -7,15 +7,17 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use calve_sandbox::Builder;
 
+use crate::job::JobFlag;
 use crate::output::Stream;
 use crate::process::OWN_PROGRAM;
 use crate::{foreground, share, status};
 use calve_store::units;
 
-/// Record the pages that a trial clone uses, so that later clones prefetch them
+/// Record the pages that a trial clone uses, so that the next clone prefetches them
 #[derive(clap::Args)]
 #[command(after_help = "\
-The trial must exit with status 0. Its working set is then saved in the snapshot's state file.
+The trial must exit with status 0. Its working set is then saved in the snapshot's state file, and
+as that of its job. Without this command, calve learns a job's working set from its first clones.
 
 Example:
   calve record py.snap -- python3 job.py")]
@@ -25,6 +27,8 @@ pub(super) struct Args {
     /// Text for the clone, which it finds as `input` in the JSON of /run/calve/ready
     #[arg(long, value_name = "TEXT")]
     input: Option<String>,
+    #[command(flatten)]
+    job: JobFlag,
     /// Mount the host directory HOST at GUEST; give one for each share that the snapshot has
     #[arg(long, value_name = "HOST:GUEST[:ro]")]
     share: Vec<OsString>,
@@ -39,6 +43,7 @@ pub(super) struct Args {
 pub(super) fn run(args: &Args) -> Result<u8> {
     let mut builder =
         Builder::from_snapshot(&args.snapshot).program(OWN_PROGRAM).without_prefetch();
+    builder = args.job.apply(&args.argv, args.input.as_deref(), builder);
     for text in &args.share {
         builder = share::apply(builder, text)?;
     }

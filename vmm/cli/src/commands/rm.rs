@@ -11,11 +11,14 @@ use crate::status;
 #[command(after_help = "Examples:\n  calve rm w7 w8\n  calve rm --all")]
 pub(super) struct Args {
     /// The names of the sandboxes
-    #[arg(required_unless_present = "all")]
+    #[arg(required_unless_present_any = ["all", "wait"])]
     names: Vec<String>,
     /// Remove every sandbox that `calve ps` lists
     #[arg(long, conflicts_with = "names")]
     all: bool,
+    /// Also wait until the host has freed all that removed sandboxes held, such as their open files
+    #[arg(long)]
+    wait: bool,
 }
 
 pub(super) fn run(args: &Args) -> Result<u8> {
@@ -36,6 +39,9 @@ pub(super) fn run(args: &Args) -> Result<u8> {
                 status = status::OWN_FAILURE;
             }
         }
+    }
+    if args.wait {
+        home.wait_for_teardown()?;
     }
     Ok(status)
 }

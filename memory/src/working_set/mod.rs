@@ -1,0 +1,89 @@
+//! Measures the working set of a clone, and prefetches it for later ones.
+
+mod huge_pages;
+
+use std::io::IoSliceMut;
+
+use calve_snapshot::memory::{HUGE_PAGE_PAGES, Image, Pages, WorkingSet, chunks, offset_of};
+use calve_snapshot::{During, Result};
+use rustix::io::{Errno, ReadWriteFlags, preadv2};
+use rustix::mm::Advice;
+
+use crate::{PageMap, Ram};
+
+/// How many pages are tried to tell whether the image is in the host's page cache.
+const SAMPLES: usize = 8;
+
+impl Ram {
+    /// The pages that have been used since it was mapped.
+    pub fn working_set(&self) -> Result<WorkingSet> {
+        let (page_map, spans) = self.layout();
+        page_map.working_set(&spans).during(|| "read the page map")
+    }
+
+    /// What [`PageMap::working_set`] needs.
+    pub fn layout(&self) -> (&PageMap, Vec<(Pages, usize)>) {
+        let spans = self.spans(0..self.pages()).map(|(pages, address)| (pages, address.addr()));
+        (&self.page_map, spans.collect())
+    }
+
+    /// Starts reading what is not cached, and copies the pages that will be written anyway: each
+    /// would cost the guest two faults. Pages that are only read stay shared, unless they lie among
+    /// many written ones. Nothing may have used this RAM yet, and after an error nothing may.
+    pub fn prefetch(&self, working_set: &WorkingSet) -> Result<()> {
+        let Some(image) = self.image() else { return Ok(()) };
+        if !is_cached(working_set, image, self.pages()) {
+            for run in &working_set.used {
+                // The kernel cuts a long request short.
+                for chunk in chunks(run.start..run.end.min(self.pages())) {
+                    self.advise(chunk, Advice::WillNeed);
+                }
+            }
+        }
+        let written = split_at_huge_pages(&working_set.written, self.pages());
+        // While it is being downloaded, only a fault may read the file.
+        let huge = if self.download.is_complete() {
+            huge_pages::copy_dense(self, image, &written).during(|| "read the memory file")?
+        } else {
+            Vec::new()
+        };
+        for run in written {
+            if !huge.contains(&(run.start / HUGE_PAGE_PAGES)) {
+                self.advise(run, Advice::LinuxPopulateWrite);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The first pages of `runs` that exist and may be copied, in runs that each lie in one huge page.
+fn split_at_huge_pages(runs: &[Pages], ram_pages: u64) -> Vec<Pages> {
+    let (mut parts, mut budget) = (Vec::new(), WorkingSet::MAX_COPIED_PAGES as u64);
+    for run in runs {
+        let (mut start, end) = (run.start, run.end.min(ram_pages));
+        while start < end && budget > 0 {
+            let next = end.min((start + 1).next_multiple_of(HUGE_PAGE_PAGES)).min(start + budget);
+            parts.push(start..next);
+            budget -= next - start;
+            start = next;
+        }
+    }
+    parts
+}
+
+/// Tries the last page of a few of the used ranges, without waiting for the disk.
+fn is_cached(working_set: &WorkingSet, image: &Image, pages: u64) -> bool {
+    let step = working_set.used.len().div_ceil(SAMPLES).max(1);
+    let samples = working_set.used.iter().step_by(step);
+    for run in samples.filter(|run| (1..=pages).contains(&run.end)) {
+        for (page, file) in image.pieces(run.end - 1..run.end) {
+            let (file, offset) = (&image.files()[file], offset_of(page.start));
+            let read =
+                preadv2(file, &mut [IoSliceMut::new(&mut [0])], offset, ReadWriteFlags::NOWAIT);
+            if read == Err(Errno::AGAIN) {
+                return false;
+            }
+        }
+    }
+    true
+}
