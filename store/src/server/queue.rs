@@ -19,6 +19,9 @@ const PAGE: u64 = PAGE_SIZE as u64;
 const MAX_BLOCKS: u64 = 16_384;
 /// The most pieces that are fetched ahead of a guest that reads in order.
 const MAX_READ_AHEAD: usize = TRANSFERS / 2;
+/// One piece is fetched ahead for every this many in a row that have been fetched. Scattered reads
+/// make short runs by chance.
+const RUN_PER_PIECE_AHEAD: usize = 6;
 /// How many pieces to each side of a disk's part are looked at, to tell its reader of them too.
 const MAX_WIDENING: usize = 1024;
 
@@ -138,9 +141,9 @@ impl Queue {
     /// it have been fetched, the likelier it is that the guest reads in order.
     fn read_ahead(&self, last: usize, download: &Download) -> Range<usize> {
         let file = pieces_of_file(&download.pieces, download.pieces[last].file);
-        let before = (file.start..last).rev().take(2 * MAX_READ_AHEAD);
+        let before = (file.start..last).rev().take(RUN_PER_PIECE_AHEAD * MAX_READ_AHEAD);
         let run = before.take_while(|piece| !self.unclaimed.contains(piece)).count();
-        last + 1..(last + 1 + run / 2).min(file.end)
+        last + 1..(last + 1 + run / RUN_PER_PIECE_AHEAD).min(file.end)
     }
 
     /// The bytes in and around `part` that may be read. All of `part` must have arrived.
