@@ -7,7 +7,7 @@
 
 use std::cmp::Reverse;
 use std::fs::{self, DirBuilder, File};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -33,6 +33,11 @@ impl Cache {
     /// The cache in `directory`, which is created on first use. `CALVE_CACHE_SIZE` limits it.
     pub fn from_env(directory: PathBuf) -> Result<Self> {
         Ok(Self::new(directory, settings::cache_limit()?))
+    }
+
+    /// The same, for a caller that adds nothing to it.
+    pub fn without_limit(directory: PathBuf) -> Self {
+        Self::new(directory, u64::MAX)
     }
 
     pub(crate) fn new(directory: PathBuf, limit: u64) -> Self {
@@ -87,13 +92,30 @@ impl Cache {
         directory::verify(path, &hash).inspect_err(|_| seal::invalidate(path))
     }
 
+    /// The directory of each snapshot, and whether it is in use. Its modification time is that of
+    /// its last use.
+    pub fn contents(&self) -> io::Result<Vec<(PathBuf, bool)>> {
+        let _lock = self.lock_directory()?;
+        Ok(self.all().into_iter().map(|path| (path.clone(), is_in_use(&path))).collect())
+    }
+
+    /// Removes one of [`Self::contents`] unless it is in use, and returns whether it did.
+    pub fn remove_if_idle(&self, path: &Path) -> io::Result<bool> {
+        let _lock = self.lock_directory()?;
+        if !Self::is_entry(path) || is_in_use(path) {
+            return Ok(false);
+        }
+        directory::remove(path).map(|()| true)
+    }
+
     fn lock(&self) -> Result<File> {
-        let lock = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(&self.directory)?;
-            let directory = File::open(&self.directory)?;
-            directory.lock().map(|()| directory)
-        };
-        lock().map_err(cannot("use the cache", &self.directory))
+        self.lock_directory().map_err(cannot("use the cache", &self.directory))
+    }
+
+    fn lock_directory(&self) -> io::Result<File> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.directory)?;
+        let directory = File::open(&self.directory)?;
+        directory.lock().map(|()| directory)
     }
 
     /// The directories that are named as its snapshots are.

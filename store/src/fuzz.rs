@@ -9,10 +9,11 @@ use ureq::Body;
 use ureq::http::{Response, Uri};
 
 use crate::hash::Hash;
+use crate::keys::{ChunkKey, usual_key};
 use crate::location::Root;
 use crate::manifest::{Head, Manifest, to_json};
-use crate::objects::Objects;
-use crate::objects::bucket::Bucket;
+use crate::objects::bucket::{Bucket, parse_page};
+use crate::objects::{Moved, Objects, Page};
 use crate::{Error, Location, Result, Store};
 
 const CHUNK: [u8; 4096] = [7; 4096];
@@ -25,7 +26,14 @@ fn fuzz_manifest() {
         {"name": "memory", "bytes": 135168, "chunks": [[0, hash], [2, hash]]},
         {"name": "disk-root.qcow2", "bytes": 1_u64 << 40, "chunks": [[9, hash]]},
     ]});
+    let list = format!(
+        "<ListBucketResult xmlns=\"http://s3.amazonaws.com/doc/2006-03-01/\"><Contents>\
+         <Key>{}.unused-9-0123456789abcdef</Key><Size>9</Size>\
+         <LastModified>2030-01-01T00:00:00.000Z</LastModified></Contents></ListBucketResult>",
+        usual_key(&hash)
+    );
     let samples = [
+        (4, list.into()),
         (0, to_json(&manifest)),
         (1, to_json(&Head::new(hash))),
         (1, zstd::bulk::compress(&CHUNK, 3).unwrap()),
@@ -50,7 +58,7 @@ fn fuzz_manifest() {
     let mut store = Store::open("file:///absent/x".parse().unwrap(), Duration::ZERO).unwrap();
     calve_fuzz::check(&samples, 10_000, |bytes| {
         let mut input = Input(bytes);
-        let outcome = match input.u8() % 4 {
+        let outcome = match input.u8() % 5 {
             0 => Manifest::parse(input.0).map(|manifest| check_manifest(&manifest)),
             1 => {
                 store.objects = Box::new(Always(input.0.into()));
@@ -58,7 +66,8 @@ fn fuzz_manifest() {
                 chunk.map(|chunk| assert_eq!(chunk, CHUNK)).and(store.look_up().map(drop))
             }
             2 => return check_location(&String::from_utf8_lossy(input.0), bucket),
-            _ => check_reply(input, &checker),
+            3 => check_reply(input, &checker),
+            _ => return check_list(input.0),
         };
         if let Err(Error { message, .. }) = outcome {
             assert!(message.len() < 400 && !message.contains(char::is_control), "{message:?}");
@@ -79,6 +88,18 @@ impl Objects for Always {
     }
 
     fn put(&self, _: &str, _: &[u8]) -> Result<()> {
+        unreachable!("it is only read")
+    }
+
+    fn list(&self, _: &str, _: Option<&str>) -> Result<Page> {
+        Ok(Page::default())
+    }
+
+    fn move_or_copy(&self, _: &str, _: &str) -> Result<Moved> {
+        unreachable!("it is only read")
+    }
+
+    fn remove(&self, _: &str) -> Result<()> {
         unreachable!("it is only read")
     }
 }
@@ -115,6 +136,16 @@ fn check_location(text: &str, bucket: impl Fn(&str) -> Bucket) {
     let key: String = location.name.bytes().map(encode).collect();
     assert_eq!(url.authority().unwrap(), "localhost:1");
     assert_eq!(url.path(), format!("/{name}/{key}"));
+}
+
+/// What a collection takes for a chunk is among the chunks.
+fn check_list(xml: &[u8]) {
+    for object in parse_page(xml).unwrap_or_default().objects {
+        if let Some(ChunkKey { hash, .. }) = ChunkKey::parse(&object.key) {
+            let suffix = object.key.strip_prefix(&usual_key(&hash)).unwrap();
+            assert!(!suffix.contains('/'), "{suffix}");
+        }
+    }
 }
 
 /// Only a 2xx status counts as success, and only 404 as a missing object.

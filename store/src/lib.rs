@@ -1,7 +1,7 @@
 //! Keeps snapshots in an S3 bucket or a directory, as compressed chunks that are named by their
 //! hashes, and caches them on each host that clones them.
 //!
-//! Pushes, pulls and cache look-ups run in the user's process. [`serve`] runs in a page server,
+//! All but [`serve`] runs in the user's process. That runs in a page server,
 //! `calve serve-pages`, which streams a snapshot's RAM and disks to its clones. Both are outside
 //! every jail and hold the user's credentials. They trust nothing that a store returns, which is
 //! bounded in size and checked against its hash, and nothing that a clone's VMM asks of the page
@@ -12,6 +12,7 @@
 
 mod audit;
 mod cache;
+mod collect;
 mod directory;
 mod download;
 mod entry;
@@ -19,8 +20,10 @@ mod error;
 #[cfg(test)]
 mod fuzz;
 mod hash;
+mod keys;
 mod location;
 mod manifest;
+mod names;
 mod objects;
 mod parallel;
 mod pull;
@@ -35,9 +38,11 @@ pub mod units;
 mod verify;
 
 pub use cache::Cache;
+pub use collect::{Collected, Collection, collect};
 pub use entry::Entry;
 pub use error::{Error, Result};
 pub use location::Location;
+pub use names::{Name, names, remove};
 pub use pull::pull;
 pub use push::{Pushed, push};
 pub use server::serve;

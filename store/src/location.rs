@@ -35,16 +35,47 @@ impl Location {
             !scheme.is_empty() && scheme.bytes().all(|byte| byte.is_ascii_alphanumeric())
         })
     }
+
+    /// A whole store, `s3://BUCKET` or `file:///DIRECTORY`, to list or collect. It has no name.
+    pub fn of_store(text: &str) -> Result<Self> {
+        let root = match text.split_once("://") {
+            Some(("s3", bucket)) if is_bucket(bucket.trim_end_matches('/')) => {
+                Root::Bucket(bucket.trim_end_matches('/').into())
+            }
+            Some(("file", path)) if path.starts_with('/') => {
+                Root::Directory(format!("{}/", path.trim_end_matches('/')).into())
+            }
+            _ => {
+                return Err(Error::invalid_input(format!(
+                    "{text:?} is neither s3://BUCKET nor file:///DIRECTORY"
+                )));
+            }
+        };
+        Ok(Self { root, name: String::new() })
+    }
+
+    /// The name within its store.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+}
+
+fn is_bucket(text: &str) -> bool {
+    text.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
+}
+
+/// Whether a snapshot can have this name.
+pub(crate) fn is_name(text: &str) -> bool {
+    text.len() <= MAX_NAME_LEN
+        && !text.contains(char::is_control)
+        && !text.split('/').any(|part| ["", ".", "..", CHUNKS].contains(&part))
 }
 
 impl FromStr for Location {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let is_bucket = |bucket: &str| {
-            bucket.starts_with(|first: char| first.is_ascii_alphanumeric())
-                && bucket.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
-        };
         let parts = match text.split_once("://") {
             Some(("s3", rest)) => rest
                 .split_once('/')
@@ -60,10 +91,7 @@ impl FromStr for Location {
                 "{text:?} is neither s3://BUCKET/NAME nor file:///DIRECTORY/NAME"
             ))
         })?;
-        if name.len() > MAX_NAME_LEN
-            || name.contains(char::is_control)
-            || name.split('/').any(|part| ["", ".", "..", CHUNKS].contains(&part))
-        {
+        if !is_name(name) {
             return Err(Error::invalid_input(format!(
                 "{name:?} cannot name a snapshot: a name has up to {MAX_NAME_LEN} bytes, no control \
                  character, and no part that is empty, \".\", \"..\" or {CHUNKS:?}"

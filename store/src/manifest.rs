@@ -75,6 +75,12 @@ impl Head {
     pub(crate) fn parse(json: &[u8]) -> Result<Self> {
         parse(json)
     }
+
+    /// Whether what does not parse may be a damaged name, or one that a later release wrote.
+    pub(crate) fn resembles(json: &[u8]) -> bool {
+        json.trim_ascii_start().starts_with(b"{")
+            && String::from_utf8_lossy(json).contains("\"calve_snapshot\"")
+    }
 }
 
 impl Manifest {

@@ -6,6 +6,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Mutex;
+use std::time::{Duration, SystemTime};
 
 use calve_snapshot::chain::Chain;
 use calve_snapshot::memory::{Image, PAGE_SIZE, WorkingSet, is_zero};
@@ -17,6 +18,8 @@ use crate::manifest::{self, CHUNK_BYTES, Listing, Manifest};
 use crate::{Error, Progress, Result, Store, parallel};
 
 const PAGE: u64 = PAGE_SIZE as u64;
+/// A push that takes longer, perhaps on a host that slept, may have outlasted a grace period.
+const LONG_PUSH: Duration = Duration::from_secs(3600);
 
 /// The totals of a push.
 #[derive(Clone, Copy, Debug, Default)]
@@ -74,6 +77,7 @@ pub fn push(
     // Otherwise damaged data would be stored with valid hashes.
     chain.links.iter().try_for_each(|link| link.directory.verify())?;
 
+    let started = SystemTime::now();
     let send = |repair| send_chunks(&sources, &places, store, repair, progress);
     let PushState { mut pushed, hashes, .. } = send(repair)?;
     for ((index, number), hash) in hashes {
@@ -83,8 +87,9 @@ pub fn push(
     let hash = Hash::of(&json);
     pushed.sent_bytes += store.add_chunk(&hash, &json, repair)?;
     store.set_head(hash.clone())?;
-    // After a push that ran past midnight, chunks would expire a day before the name.
-    if store.objects.has_aged() {
+    // After a push that ran past midnight, chunks would expire a day before the name. After a
+    // long one, collections may have deleted some.
+    if store.objects.has_aged() || started.elapsed().is_ok_and(|time| time > LONG_PUSH) {
         pushed.sent_bytes +=
             send(false)?.pushed.sent_bytes + store.add_chunk(&hash, &json, false)?;
     }

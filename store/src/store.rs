@@ -1,14 +1,15 @@
 //! Reads and writes one snapshot's name and chunks, with compression, verification and retries.
 
+use std::collections::HashSet;
 use std::io::ErrorKind;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use crate::error::Retry;
 use crate::hash::Hash;
-use crate::location::CHUNKS;
+use crate::keys::{self, ChunkKey};
 use crate::manifest::{self, Head, Manifest, Piece};
-use crate::objects::{self, Objects};
+use crate::objects::{self, Listed, Objects};
 use crate::{Error, Location, Result, settings};
 
 /// How long to retry what will probably never work, such as a mistyped address.
@@ -16,6 +17,7 @@ const BRIEF_TIMEOUT: Duration = Duration::from_secs(3);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 const ZSTD_LEVEL: i32 = 3;
+const MISSING: &str = "missing";
 
 /// A name in a bucket or a directory, and the way to reach it.
 pub struct Store {
@@ -78,22 +80,48 @@ impl Store {
     /// A chunk of at most `limit` bytes, which is known to have this hash.
     pub(crate) fn chunk(&self, hash: &Hash, limit: usize) -> Result<Vec<u8>> {
         self.retry(|| {
-            self.read_chunk(hash, limit)?.map_err(|problem| {
+            let mut found = self.read_chunk(&keys::usual_key(hash), hash, limit)?;
+            if found == Err(MISSING) {
+                found = self.read_unused_chunk(hash, limit)?.ok_or(MISSING);
+            }
+            found.map_err(|problem| {
                 let remedy = "push the snapshot again with --repair";
-                Error::invalid_data(format!("{} is {problem}; {remedy}", key(hash)))
+                Error::invalid_data(format!("{} is {problem}; {remedy}", keys::usual_key(hash)))
                     .with_retry(Retry::Briefly)
             })
         })
     }
 
+    /// A collection may have set a chunk aside while a push counted on it, or a clone streamed it.
+    fn read_unused_chunk(&self, hash: &Hash, limit: usize) -> Result<Option<Vec<u8>>> {
+        let page = match self.objects.list(&keys::unused_prefix(hash), None) {
+            // This user may not list the store, or its server only serves objects.
+            Err(error)
+                if matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::InvalidData) =>
+            {
+                return Ok(None);
+            }
+            page => page?,
+        };
+        let is_it =
+            |object: &&Listed| ChunkKey::parse(&object.key).is_some_and(|it| it.hash == *hash);
+        for object in page.objects.iter().filter(is_it) {
+            if let Ok(bytes) = self.read_chunk(&object.key, hash, limit)? {
+                return Ok(Some(bytes));
+            }
+        }
+        Ok(None)
+    }
+
     /// The inner error says what is wrong with the chunk.
     fn read_chunk(
         &self,
+        key: &str,
         hash: &Hash,
         limit: usize,
     ) -> Result<std::result::Result<Vec<u8>, &'static str>> {
-        let packed = self.objects.get(&key(hash), zstd::zstd_safe::compress_bound(limit))?;
-        Ok(packed.ok_or("missing").and_then(|packed| {
+        let packed = self.objects.get(key, zstd::zstd_safe::compress_bound(limit))?;
+        Ok(packed.ok_or(MISSING).and_then(|packed| {
             let bytes = zstd::bulk::decompress(&packed, limit).ok();
             bytes.filter(|bytes| Hash::of(bytes) == *hash).ok_or("damaged")
         }))
@@ -102,13 +130,14 @@ impl Store {
     /// Renews a chunk or else stores it, and returns the bytes sent. With `repair`, a chunk that
     /// exists is read back, and replaced if it is damaged.
     pub(crate) fn add_chunk(&self, hash: &Hash, bytes: &[u8], repair: bool) -> Result<u64> {
-        let is_intact = || self.read_chunk(hash, bytes.len()).map(|chunk| chunk.is_ok());
-        if self.retry(|| self.objects.renew(&key(hash)))? && (!repair || self.retry(is_intact)?) {
+        let key = keys::usual_key(hash);
+        let is_intact = || self.read_chunk(&key, hash, bytes.len()).map(|chunk| chunk.is_ok());
+        if self.retry(|| self.objects.renew(&key))? && (!repair || self.retry(is_intact)?) {
             return Ok(0);
         }
         let packed = zstd::bulk::compress(bytes, ZSTD_LEVEL)
             .map_err(|cause| Error::io("compress a chunk", cause))?;
-        self.retry(|| self.objects.put(&key(hash), &packed))?;
+        self.retry(|| self.objects.put(&key, &packed))?;
         Ok(packed.len() as u64)
     }
 
@@ -118,17 +147,33 @@ impl Store {
         self.retry(|| self.objects.put(&self.location.name, &json))
     }
 
-    fn retry<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
+    /// Visits each object whose key is `prefix` and then has no `/`. Returns the longer prefixes,
+    /// which end at the next `/`.
+    pub(crate) fn list(&self, prefix: &str, mut visit: impl FnMut(Listed)) -> Result<Vec<String>> {
+        let (mut prefixes, mut tokens, mut token) = (Vec::new(), HashSet::new(), None);
+        loop {
+            let page = self.retry(|| self.objects.list(prefix, token.as_deref()))?;
+            page.objects.into_iter().filter(|it| it.key.starts_with(prefix)).for_each(&mut visit);
+            let is_longer = |other: &String| other.starts_with(prefix) && other != prefix;
+            prefixes.extend(page.prefixes.into_iter().filter(is_longer));
+            let Some(next) = page.next else {
+                prefixes.dedup();
+                return Ok(prefixes);
+            };
+            if !tokens.insert(Hash::of(next.as_bytes())) {
+                return Err(self.with_location(Error::other("its list of keys never ends")));
+            }
+            token = Some(next);
+        }
+    }
+
+    pub(crate) fn retry<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
         retry(self.timeout, attempt).map_err(|error| self.with_location(error))
     }
 
     pub(crate) fn with_location(&self, error: Error) -> Error {
         error.with_subject(self.location.to_string())
     }
-}
-
-fn key(hash: &Hash) -> String {
-    format!("{CHUNKS}/{}/{hash}", &hash.as_str()[..2])
 }
 
 /// Retries with exponential backoff, and with jitter so that many hosts do not retry at once.

@@ -31,6 +31,7 @@
 //! prints nothing unless asked to, and sends its warnings to the `log` crate.
 
 mod builder;
+mod caches;
 mod child;
 mod command;
 mod connection;
@@ -47,6 +48,7 @@ mod start;
 mod stop_watcher;
 
 pub use builder::{Builder, Network};
+pub use caches::{CacheEntry, CacheKind};
 pub use calve_vm::{CpuFeatures, Exit, ParseCpuFeaturesError};
 pub use child::{Child, ChildStdin, Controller};
 pub use command::Command;

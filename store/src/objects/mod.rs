@@ -6,16 +6,47 @@ mod readers;
 pub(crate) mod time_limited;
 
 use std::io::{self, Read};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use self::time_limited::TimeLimited;
 use crate::location::Root;
-use crate::{Location, Result};
+use crate::{Location, Result, keys};
 
 /// What an attempt gets on top of the user's timeout.
 const GRACE: Duration = Duration::from_secs(15);
 /// Keeps a deadline from overflowing.
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// The start of the name of a file that a push is writing.
+const PARTIAL_PREFIX: &str = ".calve-partial-";
+
+/// One object in a list.
+pub(crate) struct Listed {
+    pub(crate) key: String,
+    pub(crate) bytes: u64,
+    pub(crate) modified: SystemTime,
+}
+
+/// A part of a list.
+#[derive(Default)]
+pub(crate) struct Page {
+    pub(crate) objects: Vec<Listed>,
+    /// In a bucket, the starts of the keys that have a further `/`, up to and with that.
+    pub(crate) prefixes: Vec<String>,
+    /// The token for the next page.
+    pub(crate) next: Option<String>,
+}
+
+/// Which keys exist after [`Objects::move_or_copy`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Moved {
+    /// Only the new one.
+    Renamed,
+    /// Both.
+    Copied,
+    /// Neither, or the old one cannot be read because it is archived.
+    Missing,
+}
 
 pub(crate) trait Objects: Send + Sync {
     /// The first `limit` bytes of the object, if it exists.
@@ -32,6 +63,24 @@ pub(crate) trait Objects: Send + Sync {
 
     /// Makes the object appear whole and durably, or not at all.
     fn put(&self, key: &str, bytes: &[u8]) -> Result<()>;
+
+    /// The objects whose keys are `prefix` and then have no `/`.
+    fn list(&self, prefix: &str, token: Option<&str>) -> Result<Page>;
+
+    /// Durably gives a chunk another key with the same prefix, unless that exists. The old key goes
+    /// too if the store can do both in one step.
+    fn move_or_copy(&self, from: &str, to: &str) -> Result<Moved>;
+
+    /// Removes an object if it exists. A name stays removed after a power cut.
+    fn remove(&self, key: &str) -> Result<()>;
+}
+
+/// Whether it is the key of a file that a push is writing, or left when it was killed.
+pub(crate) fn is_partial(key: &str) -> bool {
+    key.rsplit('/')
+        .next()
+        .and_then(|name| name.strip_prefix(PARTIAL_PREFIX))
+        .is_some_and(keys::is_tag)
 }
 
 pub(crate) fn open(location: &Location, timeout: Duration) -> Result<Box<dyn Objects>> {

@@ -8,7 +8,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use super::Objects;
+use super::{Moved, Objects, Page};
 use crate::error::Retry;
 use crate::parallel::TRANSFERS;
 use crate::{Error, Result};
@@ -75,5 +75,19 @@ impl Objects for TimeLimited {
     fn put(&self, key: &str, bytes: &[u8]) -> Result<()> {
         let bytes = bytes.to_vec();
         self.attempt(key, move |objects, key| objects.put(key, &bytes))
+    }
+
+    fn list(&self, prefix: &str, token: Option<&str>) -> Result<Page> {
+        let token = token.map(String::from);
+        self.attempt(prefix, move |objects, prefix| objects.list(prefix, token.as_deref()))
+    }
+
+    fn move_or_copy(&self, from: &str, to: &str) -> Result<Moved> {
+        let to = to.to_owned();
+        self.attempt(from, move |objects, from| objects.move_or_copy(from, &to))
+    }
+
+    fn remove(&self, key: &str) -> Result<()> {
+        self.attempt(key, |objects, key| objects.remove(key))
     }
 }

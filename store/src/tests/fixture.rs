@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::hash::Hash;
 use crate::manifest::{Listing, Manifest, to_json};
-use crate::objects::Objects;
+use crate::objects::{Moved, Objects, Page};
 use crate::{Cache, Result, Store};
 
 pub(crate) struct Fixture(tempfile::TempDir);
@@ -59,6 +59,18 @@ impl Objects for Hangs {
     }
 
     fn put(&self, _: &str, _: &[u8]) -> Result<()> {
+        hang()
+    }
+
+    fn list(&self, _: &str, _: Option<&str>) -> Result<Page> {
+        hang()
+    }
+
+    fn move_or_copy(&self, _: &str, _: &str) -> Result<Moved> {
+        hang()
+    }
+
+    fn remove(&self, _: &str) -> Result<()> {
         hang()
     }
 }

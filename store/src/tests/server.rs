@@ -8,8 +8,8 @@ use std::time::Duration;
 use calve_memory::page_server::{Connection, Request, socket_in};
 
 use super::fixture::{Fixture, Hangs};
-use crate::objects::Objects;
 use crate::objects::time_limited::TimeLimited;
+use crate::objects::{Moved, Objects, Page};
 use crate::{Result, Store, serve};
 
 /// Starts a server that fetches from `store`, and connects to it.
@@ -36,6 +36,18 @@ impl<F: Fn() + Send + Sync> Objects for Reads<F> {
     }
 
     fn put(&self, _: &str, _: &[u8]) -> Result<()> {
+        unreachable!("a page server only reads")
+    }
+
+    fn list(&self, _: &str, _: Option<&str>) -> Result<Page> {
+        Ok(Page::default())
+    }
+
+    fn move_or_copy(&self, _: &str, _: &str) -> Result<Moved> {
+        unreachable!("a page server only reads")
+    }
+
+    fn remove(&self, _: &str) -> Result<()> {
         unreachable!("a page server only reads")
     }
 }

@@ -3,6 +3,7 @@
 //! Each test tries a kill at every rename, and a few steps that `CALVE_TEST_SEED` chooses. With
 //! `CALVE_TEST_THOROUGH=1` it tries every fault at every step, and prints the results.
 
+mod collections;
 mod directories;
 mod disks;
 pub(crate) mod guest;

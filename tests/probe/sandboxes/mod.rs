@@ -1,5 +1,6 @@
 //! Sandboxes of the probe guest, which stands in for the agent.
 
+mod caches;
 mod cgroups;
 mod chains;
 mod clones;

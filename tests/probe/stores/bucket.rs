@@ -174,6 +174,36 @@ fn a_push_renews_the_old_chunks_of_a_real_server() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_bucket_is_listed_and_collected() -> Result<()> {
+    require!(Kvm, Root, S3);
+    let Site { workspace, server: _server, chunk, .. } = &Site::new()?;
+    let count =
+        |pattern: &str| workspace.sh(&format!("find s3/bucket -type f -name '{pattern}' | wc -l"));
+    workspace
+        .sh("calve run -d --name $TAG --kernel probe --mem 32M; calve snapshot $TAG -o small
+        calve push small 's3://bucket/team/ a b+%41&?'; echo precious >s3/bucket/team/notes")?;
+    let kept = count("*")?;
+    let names =
+        workspace.sh("calve push snap s3://bucket/x >&2; calve store ls s3://bucket --json")?;
+    let names: Vec<Value> = serde_json::from_str(&names)?;
+    assert_eq!(Vec::from_iter(names.iter().map(|it| &it["name"])), ["team/ a b+%41&?", "x"]);
+
+    // The name comes back as that of a push would, which had skipped every chunk.
+    workspace.sh(&format!(
+        "cp s3/bucket/x name; calve store rm s3://bucket/x; test ! -e s3/bucket/x
+        calve store gc s3://bucket --grace 1ms; test ! -e s3/bucket/{chunk}; cp name s3/bucket/x
+        calve pull s3://bucket/x -o copy; diff -r snap copy
+        calve store gc s3://bucket --grace 1ms; calve verify s3://bucket/x"
+    ))?;
+    assert_eq!(count("*.unused-*")?, "0");
+    workspace.sh("calve store rm s3://bucket/x
+        for run in 1 2; do calve store gc s3://bucket --grace 1ms; done
+        calve verify 's3://bucket/team/ a b+%41&?'")?;
+    assert_eq!(count("*")?, kept);
+    Ok(())
+}
+
 /// The library reads this process's environment and uses its network, so the test runs itself again
 /// with those of the site.
 #[test]

@@ -2,6 +2,7 @@
 
 mod bucket;
 mod cache;
+mod cleaning;
 mod directory;
 mod disks;
 mod library;

@@ -18,10 +18,10 @@ const GROUPS: [(&str, &[&str]); 4] = [
     ("Sandbox commands", &["run", "exec", "cp", "ps", "logs", "rm"]),
     (
         "Snapshot and clone commands",
-        &["snapshot", "clone", "fork", "pool", "record", "push", "pull"],
+        &["snapshot", "clone", "fork", "pool", "record", "push", "pull", "store"],
     ),
     ("File commands", &["inspect", "verify", "flatten", "dump", "disk"]),
-    ("Host commands", &["doctor", "demo", "cpu", "completions"]),
+    ("Host commands", &["doctor", "df", "prune", "demo", "cpu", "completions"]),
 ];
 
 const EXAMPLES: &str = "\

@@ -88,7 +88,9 @@ impl Boot {
             }
             _ => return Ok(boot),
         };
-        boot.root_disk = Some(open("root disk", &image.base)?);
+        let root_disk = boot.root_disk.insert(open("root disk", &image.base)?);
+        // While the sandbox has this fd, the cache counts the disk as in use.
+        let _ = root_disk.file().try_lock_shared();
         boot.apply_image_config(&image, manifest);
         Ok(boot)
     }

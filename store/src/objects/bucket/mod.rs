@@ -1,5 +1,6 @@
 //! An S3 bucket as a store. Its endpoint, region and credentials come from the environment.
 
+mod manage;
 mod renew;
 #[cfg(test)]
 mod tests;
@@ -17,8 +18,10 @@ use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 use url::{Host, Url};
 
+#[cfg(test)]
+pub(crate) use self::manage::parse_page;
 use self::renew::Observations;
-use super::{Objects, read_up_to};
+use super::{Moved, Objects, Page, read_up_to};
 use crate::error::Retry;
 use crate::parallel::TRANSFERS;
 use crate::{Error, Result};
@@ -176,6 +179,18 @@ impl Objects for Bucket {
         stored.map(drop).ok_or_else(|| {
             Error::new(ErrorKind::NotFound, format!("{} answered 404", self.server()))
         })
+    }
+
+    fn list(&self, prefix: &str, token: Option<&str>) -> Result<Page> {
+        self.list_objects(prefix, token)
+    }
+
+    fn move_or_copy(&self, from: &str, to: &str) -> Result<Moved> {
+        self.copy_object(from, to)
+    }
+
+    fn remove(&self, key: &str) -> Result<()> {
+        self.remove_object(key)
     }
 }
 

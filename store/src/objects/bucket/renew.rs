@@ -25,8 +25,8 @@ pub(super) struct Observations {
 }
 
 /// An object that can be read.
-struct Found {
-    len: Option<u64>,
+pub(super) struct Found {
+    pub(super) len: Option<u64>,
     is_from_today: bool,
 }
 
@@ -50,7 +50,7 @@ impl Bucket {
             return Ok(true);
         }
         let copy = || {
-            let new = self.copy_onto_itself(key).and_then(|()| self.find(key));
+            let new = self.copy(key, key).and_then(|()| self.find(key));
             new.is_ok_and(|new| new.is_some_and(|new| new.is_from_today && new.len == old.len))
         };
         let mut is_first = false;
@@ -61,7 +61,7 @@ impl Bucket {
         Ok(can_copy && (is_first || copy()))
     }
 
-    fn find(&self, key: &str) -> Result<Option<Found>> {
+    pub(super) fn find(&self, key: &str) -> Result<Option<Found>> {
         let url = self.bucket.head_object(self.credentials.as_ref(), key).sign(SIGNATURE_LIFE);
         let reply = self.agent.head(url.as_str()).call();
         let headers = reply.as_ref().map(|reply| reply.headers().clone()).unwrap_or_default();
@@ -74,8 +74,8 @@ impl Bucket {
     }
 
     /// A copy can fail after its status has been sent, so only another look shows that it worked.
-    fn copy_onto_itself(&self, key: &str) -> Result<()> {
-        let source = format!("/{}/{key}", self.bucket.name());
+    pub(super) fn copy(&self, from: &str, key: &str) -> Result<()> {
+        let source = format!("/{}/{from}", self.bucket.name());
         // S3 refuses a copy onto itself that replaces nothing.
         let headers = [("x-amz-copy-source", &*source), ("x-amz-metadata-directive", "REPLACE")];
         let mut action = self.bucket.put_object(self.credentials.as_ref(), key);

@@ -6,6 +6,7 @@ mod console_devices;
 mod cp;
 mod cpu;
 mod demo;
+mod df;
 mod disk;
 mod doctor;
 mod dump;
@@ -18,6 +19,7 @@ mod inspect;
 mod logs;
 mod manuals;
 mod pool;
+mod prune;
 mod ps;
 mod pull;
 mod push;
@@ -27,6 +29,7 @@ mod rm;
 mod run;
 mod serve_pages;
 mod snapshot;
+mod store;
 mod try_jail;
 mod verify;
 
@@ -64,6 +67,10 @@ enum Command {
     Record(record::Args),
     Push(push::Args),
     Pull(pull::Args),
+    #[command(subcommand)]
+    Store(store::Command),
+    Df(df::Args),
+    Prune(prune::Args),
     #[command(subcommand)]
     Disk(disk::Command),
     Demo(demo::Args),
@@ -133,6 +140,9 @@ pub(crate) fn run() -> u8 {
         Command::Record(args) => record::run(&args),
         Command::Push(args) => push::run(&args),
         Command::Pull(args) => pull::run(&args),
+        Command::Store(command) => store::run(command),
+        Command::Df(args) => df::run(&args),
+        Command::Prune(args) => prune::run(&args),
         Command::ServePages(args) => serve_pages::run(&args),
         Command::Cp(args) => cp::run(&args),
         Command::Ps(args) => ps::run(&args),

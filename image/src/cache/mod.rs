@@ -9,10 +9,13 @@
 //! A slot stands for a source, and a key for one state of that source. The cache may have been
 //! given a directory with other files in it, and removes only what it made.
 
+mod contents;
+
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -85,6 +88,8 @@ impl Slot {
     pub(crate) fn current(&self) -> Option<Entry> {
         let key = fs::read_link(self.dir.join(CURRENT)).ok()?;
         let entry = Entry(Lock::take(&self.dir.join(key), File::lock_shared).ok()??);
+        // This only tells `calve prune` of the use.
+        let _ = entry.0.directory.set_modified(SystemTime::now());
         if self.stale().next().is_some() {
             self.clean_up();
         }

@@ -1,0 +1,57 @@
+//! What the cache holds, and the removal of what nothing uses. Neither needs any free disk space.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use super::{CURRENT, Cache, ENTRIES, Lock, WORK, WORK_MARK, empty_work, keyed_paths};
+
+impl Cache {
+    /// The directory of each root disk and initramfs, and of each conversion that has not ended.
+    /// Its modification time is that of its last use.
+    pub fn contents(&self) -> Vec<PathBuf> {
+        let entries = keyed_paths(&self.dir.join(ENTRIES)).flat_map(|slot| keyed_paths(&slot));
+        let work = keyed_paths(&self.dir.join(WORK)).filter(|work| work.join(WORK_MARK).exists());
+        let is_directory = |path: &PathBuf| path.symlink_metadata().is_ok_and(|it| it.is_dir());
+        entries.chain(work).filter(is_directory).collect()
+    }
+
+    /// Whether a command or a sandbox is using one of [`Self::contents`].
+    pub fn is_in_use(&self, path: &Path) -> bool {
+        matches!(self.lock_if_idle(path), Ok(None))
+    }
+
+    /// Removes one of [`Self::contents`] unless it is in use, and returns whether it did.
+    pub fn remove_if_idle(&self, path: &Path) -> io::Result<bool> {
+        let Some(_lock) = self.lock_if_idle(path)? else { return Ok(false) };
+        if path.starts_with(self.dir.join(WORK)) {
+            return empty_work(path).and_then(|()| fs::remove_dir_all(path)).map(|()| true);
+        }
+        fs::remove_dir_all(path)?;
+        let current = path.with_file_name(CURRENT);
+        if !current.exists() {
+            // A link that leads nowhere, and an empty slot, do no harm if they stay.
+            let _ = fs::remove_file(current);
+            let _ = path.parent().map(fs::remove_dir);
+        }
+        Ok(true)
+    }
+
+    fn lock_if_idle(&self, path: &Path) -> io::Result<Option<Lock>> {
+        let lock = match Lock::take(path, |directory| Ok(directory.try_lock()?)) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
+            lock => lock?,
+        };
+        let is_locked = |path: &Path| {
+            let locked = File::open(path).map(|file| file.try_lock());
+            matches!(locked, Ok(Err(fs::TryLockError::WouldBlock)))
+        };
+        // A conversion may be about to publish this very entry again.
+        let slot = path.parent().and_then(Path::file_name).unwrap_or_default();
+        let is_being_replaced = is_locked(&self.dir.join(WORK).join(slot));
+        // A sandbox holds a lock on its root disk.
+        let mut files = fs::read_dir(path).into_iter().flatten().flatten();
+        let is_open = files.any(|file| file.path().is_file() && is_locked(&file.path()));
+        Ok(lock.filter(|_| !is_being_replaced && !is_open))
+    }
+}
