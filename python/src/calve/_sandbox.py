@@ -157,12 +157,12 @@ class Sandbox:
 
     def write_bytes(self, guest: str, data: bytes) -> None:
         """Creates or replaces a file in the sandbox, and creates any missing parent directories."""
-        length = memoryview(data).nbytes
-        output(call("write-file", "--", self._reference(), guest, str(length), stdin=data))
+        length = f"--length={memoryview(data).nbytes}"
+        output(call("fs", "write", length, "--", self._reference(), guest, stdin=data))
 
     def read_bytes(self, guest: str) -> bytes:
         """Reads a regular file in the sandbox."""
-        return output(call("read-file", "--", self._reference(), guest))
+        return output(call("fs", "read", "--no-follow", "--", self._reference(), guest))
 
     def logs(self) -> bytes:
         """The output of the sandbox's main process so far."""

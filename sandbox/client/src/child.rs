@@ -2,17 +2,18 @@
 
 use std::fmt;
 use std::io::{self, Write};
-use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitStatus, Output};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use calve_agent::{Control, Event, Input, Process};
+use calve_agent::{Control, Input, Process, Timeout};
 
-use crate::Result;
 use crate::error::{During, from_agent};
 use crate::stop_watcher::StopWatcher;
+use crate::{Error, ProcessEvents, Result};
 
 const MAX_COLLECTED_LEN: usize = 64 << 20;
+/// How long an agent has to report the end of a process that it has killed.
+const REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A process in a sandbox. It blocks while its output is not being read.
 ///
@@ -22,9 +23,7 @@ pub struct Child {
     /// Its standard input. Take it to write from another thread; dropping it ends the input.
     /// A child from [`Sandbox::attach`](crate::Sandbox::attach) has none.
     pub stdin: Option<ChildStdin>,
-    process: Process,
-    deadline: Option<Instant>,
-    stop_watcher: StopWatcher,
+    events: ProcessEvents,
 }
 
 /// The standard input of a [`Child`]. A write waits for the process to read, until the command's
@@ -41,40 +40,51 @@ impl Child {
         deadline: Option<Instant>,
         stop_watcher: StopWatcher,
     ) -> Self {
-        Self { stdin: None, process, deadline, stop_watcher }
+        Self { stdin: None, events: ProcessEvents::new(process, deadline, stop_watcher) }
+    }
+
+    /// An agent that keeps to `timeout` has until its end. With any other, `deadline` stands.
+    pub(crate) fn with_timeout(
+        process: Process,
+        mut deadline: Option<Instant>,
+        timeout: Option<Timeout>,
+        stop_watcher: StopWatcher,
+    ) -> Self {
+        if let Some(timeout) = timeout.filter(|_| process.pid().is_some()) {
+            let extra = timeout.grace.saturating_add(REPORT_TIMEOUT);
+            deadline = deadline.and_then(|deadline| deadline.checked_add(extra));
+        }
+        Self::new(process, deadline, stop_watcher)
     }
 
     pub(crate) fn with_stdin(self) -> Result<Self> {
-        let input = self.process.input(self.deadline).during(|| "open a command's input")?;
+        let input = self
+            .events
+            .process
+            .input(self.events.deadline())
+            .during(|| "open a command's input")?;
         Ok(Self { stdin: Some(ChildStdin(input)), ..self })
     }
 
     /// A handle with which another thread can signal it.
     pub fn controller(&self) -> Controller {
-        Controller(self.process.control())
+        Controller(self.events.process.control())
+    }
+
+    /// Closes its input, unless that was taken, and gives its output as it comes and the details of
+    /// its exit. Dropping the result is as dropping the child.
+    pub fn into_events(mut self) -> ProcessEvents {
+        self.stdin = None;
+        self.events
     }
 
     /// Closes its input, unless that was taken, and copies its output until it exits. The timeout
     /// cannot interrupt a write, so a writer that may block needs a deadline of its own.
-    pub fn wait_into(
-        mut self,
-        stdout: &mut dyn Write,
-        stderr: &mut dyn Write,
-    ) -> Result<ExitStatus> {
-        self.stdin = None;
-        let pass_on = |to: &mut dyn Write, bytes: &[u8]| {
-            to.write_all(bytes).and_then(|()| to.flush()).during(|| "pass on the command's output")
-        };
-        loop {
-            match self.process.next(self.deadline) {
-                Ok(Event::Stdout(bytes)) => pass_on(stdout, &bytes)?,
-                Ok(Event::Stderr(bytes)) => pass_on(stderr, &bytes)?,
-                Ok(Event::Exit(status)) => return Ok(ExitStatus::from_raw(status)),
-                Err(error @ calve_agent::Error::Disconnected) => {
-                    return Err(self.stop_watcher.why_disconnected().unwrap_or(from_agent(error)));
-                }
-                Err(error) => return Err(from_agent(error)),
-            }
+    pub fn wait_into(self, stdout: &mut dyn Write, stderr: &mut dyn Write) -> Result<ExitStatus> {
+        let mut events = self.into_events();
+        match events.wait_into(stdout, stderr)? {
+            exit if exit.has_timed_out && events.deadline().is_some() => Err(Error::TimedOut),
+            exit => Ok(exit.status),
         }
     }
 
@@ -144,7 +154,6 @@ mod tests {
     use std::os::unix::net::UnixStream;
 
     use super::*;
-    use crate::Error;
 
     #[test]
     fn endless_output_is_not_collected_for_ever() {

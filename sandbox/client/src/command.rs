@@ -4,8 +4,9 @@ use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::Path;
 use std::process::{ExitStatus, Output};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use calve_agent::Timeout;
 use calve_protocol::Text;
 use calve_protocol::manifest::Defaults;
 
@@ -16,11 +17,13 @@ use crate::{Child, Result};
 /// untouched, and it inherits nothing from the host.
 #[derive(Debug)]
 pub struct Command<'a> {
-    connection: &'a Connection,
+    pub(crate) connection: &'a Connection,
     argv: Vec<OsString>,
     settings: Defaults,
     terminal: Option<(u16, u16)>,
     timeout: Option<Duration>,
+    kill_after: Option<Duration>,
+    tag: String,
 }
 
 /// What an image's configuration says to run.
@@ -31,15 +34,27 @@ pub(crate) struct ImageCommand {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Role {
+pub(crate) enum Role {
     Ordinary,
     Main,
     UnattachedMain,
+    Detached { is_followed: bool },
 }
 
 impl<'a> Command<'a> {
+    /// The default of [`Self::kill_after`].
+    pub const DEFAULT_KILL_AFTER: Duration = Duration::from_secs(2);
+
     pub(crate) fn new(connection: &'a Connection, argv: Vec<OsString>) -> Self {
-        Self { connection, argv, settings: Defaults::default(), terminal: None, timeout: None }
+        Self {
+            connection,
+            argv,
+            settings: Defaults::default(),
+            terminal: None,
+            timeout: None,
+            kill_after: None,
+            tag: String::new(),
+        }
     }
 
     /// Adds an argument.
@@ -77,10 +92,27 @@ impl<'a> Command<'a> {
         self
     }
 
-    /// Gives up with [`Error::TimedOut`](crate::Error::TimedOut) this long after its start,
-    /// whatever the guest does. That kills all that it has started, unless it is the main process.
+    /// Ends it this long after its start, with [`Error::TimedOut`](crate::Error::TimedOut). All
+    /// that it has started gets `SIGTERM`, and [later](Self::kill_after) `SIGKILL`. Whatever the
+    /// guest does, the wait ends at most a second after that.
+    ///
+    /// For a main process without a `kill_after`, only the wait ends.
     pub fn timeout(&mut self, timeout: Duration) -> &mut Self {
         self.timeout = Some(timeout);
+        self
+    }
+
+    /// Sets how long it has between its timeout's `SIGTERM` and `SIGKILL`. The agent in a snapshot
+    /// from calve 0.1.0 sends no `SIGTERM`, and gives it no time.
+    pub fn kill_after(&mut self, grace: Duration) -> &mut Self {
+        self.kill_after = Some(grace);
+        self
+    }
+
+    /// Sets a text of at most 256 bytes, by which to find a detached process in
+    /// [the list](crate::Sandbox::processes).
+    pub fn tag(&mut self, tag: impl Into<String>) -> &mut Self {
+        self.tag = tag.into();
         self
     }
 
@@ -115,6 +147,25 @@ impl<'a> Command<'a> {
     }
 
     fn start(&self, role: Role) -> Result<Child> {
+        let (deadline, timeout) = (deadline_after(self.timeout), self.guest_timeout(role));
+        let process = self.send(role, deadline)?;
+        Child::with_timeout(process, deadline, timeout, self.connection.stop_watcher()).with_stdin()
+    }
+
+    /// When the guest's agent is to end it.
+    fn guest_timeout(&self, role: Role) -> Option<Timeout> {
+        let grace = match role {
+            Role::Main | Role::UnattachedMain => self.kill_after?,
+            _ => self.kill_after.unwrap_or(Self::DEFAULT_KILL_AFTER),
+        };
+        Some(Timeout { after: self.timeout?, grace })
+    }
+
+    pub(crate) fn send(
+        &self,
+        role: Role,
+        deadline: Option<Instant>,
+    ) -> Result<calve_agent::Process> {
         let Defaults { env, workdir, user } = self.connection.record.defaults.with(&self.settings);
         let exec = calve_agent::Exec {
             argv: self.argv.clone(),
@@ -125,13 +176,18 @@ impl<'a> Command<'a> {
             workdir: workdir.map(|directory| directory.to_os_string().into()),
             user,
             terminal: self.terminal,
-            is_main: role != Role::Ordinary,
-            starts_detached: role == Role::UnattachedMain,
-            timeout: None,
+            is_main: matches!(role, Role::Main | Role::UnattachedMain),
+            starts_detached: matches!(
+                role,
+                Role::UnattachedMain | Role::Detached { is_followed: false }
+            ),
+            timeout: self.guest_timeout(role),
         };
-        let deadline = deadline_after(self.timeout);
-        let started = self.connection.agent().exec(&exec, deadline);
-        let process = started.map_err(|error| self.connection.agent_error(error))?;
-        Child::new(process, deadline, self.connection.stop_watcher()).with_stdin()
+        let agent = self.connection.agent();
+        let started = match role {
+            Role::Detached { .. } => agent.start(&exec, &self.tag, deadline),
+            _ => agent.exec(&exec, deadline),
+        };
+        started.map_err(|error| self.connection.agent_error(error))
     }
 }

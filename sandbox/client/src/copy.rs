@@ -62,7 +62,7 @@ impl Sandbox {
         calve_agent::Agent::abandon_copies();
     }
 
-    fn guest_path(&self, path: impl AsRef<Path>) -> PathBuf {
+    pub(crate) fn guest_path(&self, path: impl AsRef<Path>) -> PathBuf {
         let path = path.as_ref();
         // An empty path must fail, and not mean the working directory.
         if path.as_os_str().is_empty() {

@@ -37,15 +37,20 @@ mod command;
 mod connection;
 mod copy;
 mod error;
+mod events;
+mod files;
 mod home;
 mod info;
+mod main_timeout;
 mod owner;
+mod process;
 mod progress;
 mod sandbox;
 mod snapshot;
 mod source;
 mod start;
 mod stop_watcher;
+mod wait_set;
 
 pub use builder::{Builder, Network};
 pub use caches::{CacheEntry, CacheKind};
@@ -53,9 +58,15 @@ pub use calve_vm::{CpuFeatures, Exit, ParseCpuFeaturesError};
 pub use child::{Child, ChildStdin, Controller};
 pub use command::Command;
 pub use error::{Error, Result, StopReason};
+pub use events::{ProcessEvent, ProcessEvents, ProcessExit};
+pub use files::{
+    Change, ChangeKind, FileKind, FileReader, FileWriter, Files, Metadata, Watcher, WriteMode,
+};
 pub use home::Home;
 pub use info::Info;
+pub use process::{Process, ProcessInfo, ProcessOutput};
 pub use progress::{Phase, Progress};
 pub use sandbox::{Log, Sandbox};
 pub use snapshot::SnapshotReport;
 pub use start::Pool;
+pub use wait_set::WaitSet;

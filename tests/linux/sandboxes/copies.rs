@@ -55,9 +55,31 @@ fn a_copy_to_the_first_releases_agent_keeps_modes_symlinks_and_content() -> Resu
     let script = "mkdir tree; echo new >tree/file; truncate -s 1M sparse; echo end >>sparse
         guest 'mkdir /tree; touch /tree/file /script; chmod 700 /tree/file /script; ln -s ../script link'
         calve cp tree a:/; calve cp tree/file a:link; calve cp sparse a:/; calve cp a:/sparse again
-        echo deep | calve write-file a made/here 5
+        echo deep | calve fs write a made/here; calve fs read a made/here | grep -q deep
         cmp sparse again; guest 'stat -c %a /tree/file /script; cat /tree/file /script made/here'";
-    prints(&workspace, script, "700\n700\nnew\nnew\ndeep")
+    prints(&workspace, script, "700\n700\nnew\nnew\ndeep")?;
+    for command in [
+        "exec -d a -- touch /started",
+        "process ls a",
+        "process kill a 1",
+        "fs stat a /",
+        "fs rm a /script",
+        "fs watch a /",
+        "fs read a /script --offset 1",
+        "fs write a /script --append",
+    ] {
+        assert_mentions(&workspace.refusal(&format!("calve {command}"))?, &["too old", "0.1.0"]);
+    }
+    let socket = workspace.scratch.path(&workspace.sh("find home -type s -name agent")?);
+    let agent = calve_agent::Agent::new(move || std::os::unix::net::UnixStream::connect(&socket));
+    let identity = calve_agent::Identity { hostname: "b".into(), ..Default::default() };
+    let resumed = agent.resume(&identity, Default::default(), None).map(drop);
+    for refused in
+        [agent.check_can_resume(None), resumed, agent.usage(None).map(drop), agent.trim(None)]
+    {
+        assert_mentions(&refused.unwrap_err().to_string(), &["too old", "0.1.0"]);
+    }
+    prints(&workspace, "guest 'test ! -e /started; cat /script /etc/hostname'", "new\na")
 }
 
 /// Runs a script in which `guest SCRIPT` runs another as the guest's root.

@@ -2,9 +2,11 @@
 
 mod copies;
 mod exec;
+mod files;
 mod forks;
 mod network;
 mod pools;
+mod processes;
 pub(crate) mod python;
 mod sources;
 mod stores;

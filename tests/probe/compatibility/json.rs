@@ -13,7 +13,7 @@ use super::{assert_is_as_recorded, commands};
 const MAPS: [&str; 1] = [".details"];
 
 /// Between them, each command's runs give every type that the probe guest can bring about.
-const RUNS: [(&str, &str); 6] = [
+const RUNS: [(&str, &str); 10] = [
     (
         "calve clone",
         "calve clone snap --json -- ping; calve clone snap --json -d
@@ -21,6 +21,7 @@ const RUNS: [(&str, &str); 6] = [
     ),
     ("calve cpu", "calve cpu --json; calve cpu poor.cpu --json"),
     ("calve demo", "calve demo -n 1 --json"),
+    ("calve df", "calve df --json"),
     (
         "calve fork",
         "calve fork tapped --json -- ping; calve fork tapped --json -d
@@ -31,8 +32,18 @@ const RUNS: [(&str, &str); 6] = [
         "calve inspect diff --json; calve inspect foreign --json
         calve snapshot tapped -o wired; calve inspect wired --json",
     ),
+    ("calve prune", "calve prune --json"),
     ("calve ps", "calve ps --json"),
+    ("calve store gc", "calve push snap file://$PWD/a/x >&2; calve store gc file://$PWD/a --json"),
+    (
+        "calve store ls",
+        "calve push snap file://$PWD/b/x >&2; sed s/:1,/:2,/ b/x >b/newer
+        calve store ls file://$PWD/b --json",
+    ),
 ];
+
+/// The probe guest has no files or processes, so the tests in `tests/linux` compare all these keys.
+const NEED_LINUX: [&str; 2] = ["calve fs ", "calve process "];
 
 /// The types that were seen at each path, which is written as `jq` takes it.
 #[derive(Default)]
@@ -103,7 +114,9 @@ fn populated_workspace() -> Result<Workspace> {
 #[test]
 fn the_json_of_every_command_is_as_recorded() -> Result<()> {
     require!(Kvm, Root);
-    assert_eq!(commands::with_json()?, RUNS.map(|(command, _)| command), "each needs its runs");
+    let mut commands = commands::with_json()?;
+    commands.retain(|command| !NEED_LINUX.iter().any(|group| command.starts_with(group)));
+    assert_eq!(commands, RUNS.map(|(command, _)| command), "each needs its runs");
     let (workspace, mut entries) = (populated_workspace()?, Vec::new());
     for (command, script) in RUNS {
         entries.push(format!("{command} --json\n{}", Shape::of(&workspace.sh(script)?)?.to_text()));

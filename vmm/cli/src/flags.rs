@@ -12,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 use calve_sandbox::{Builder, Info, Network, Sandbox};
 use clap::builder::{PathBufValueParser, TypedValueParser};
 
+use crate::foreground::TimeLimit;
 use crate::help;
 use crate::placeholder::numbered;
 use crate::process::OWN_PROGRAM;
@@ -36,9 +37,12 @@ pub(crate) struct CommandFlags {
     /// Run the command as this user of the guest, by name or number
     #[arg(short, long, value_name = "USER[:GROUP]")]
     pub(crate) user: Option<String>,
-    /// Kill the command after this long, such as 30s or 5m, and exit with status 124
+    /// End the command after this long, such as 30s or 5m, and exit with status 124
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub(crate) timeout: Option<Duration>,
+    /// The time from the timeout's SIGTERM until SIGKILL [default: 2s]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, requires = "timeout")]
+    kill_after: Option<Duration>,
     /// Exit when this process, which must be the parent, exits
     #[arg(long, hide = true)]
     caller: Option<i32>,
@@ -56,6 +60,10 @@ fn read_variables(path: PathBuf) -> Result<Variables> {
 }
 
 impl CommandFlags {
+    pub(crate) fn time_limit(&self) -> Option<TimeLimit> {
+        TimeLimit::new(self.timeout, self.kill_after)
+    }
+
     pub(crate) fn die_with_caller(&self) -> Result<()> {
         self.caller.map_or(Ok(()), crate::process::die_with)
     }

@@ -8,7 +8,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use calve_sandbox::{Child, ChildStdin, Command, Controller, Sandbox};
+use calve_sandbox::{Child, ChildStdin, Command, Controller, ProcessEvents, Sandbox};
 use rustix::event::PollFlags;
 use rustix::stdio::{stdin, stdout};
 use rustix::termios;
@@ -48,18 +48,56 @@ impl StatusFlag {
     }
 }
 
-/// Starts `argv` or, if it is empty, attaches to the sandbox's main process.
+/// When a command gets SIGTERM, and how much later SIGKILL.
+#[derive(Clone, Copy)]
+pub(crate) struct TimeLimit {
+    timeout: Duration,
+    kill_after: Duration,
+}
+
+impl TimeLimit {
+    pub(crate) fn new(timeout: Option<Duration>, kill_after: Option<Duration>) -> Option<Self> {
+        let kill_after = kill_after.unwrap_or(Command::DEFAULT_KILL_AFTER);
+        timeout.map(|timeout| Self { timeout, kill_after })
+    }
+
+    pub(crate) fn apply(self, command: &mut Command) {
+        command.timeout(self.timeout).kill_after(self.kill_after);
+    }
+
+    /// The time until it is killed, for which its output is passed on.
+    pub(crate) fn total(self) -> Duration {
+        self.timeout.saturating_add(self.kill_after)
+    }
+}
+
+/// Starts `argv` with no input or, if it is empty, attaches to the sandbox's main process.
 pub(crate) fn spawn_or_attach(
     sandbox: &Sandbox,
     argv: &[OsString],
-    timeout: Option<Duration>,
-) -> calve_sandbox::Result<Child> {
-    let [program, arguments @ ..] = argv else { return sandbox.attach(timeout) };
-    let mut command = sandbox.command(program);
-    if let Some(timeout) = timeout {
-        command.timeout(timeout);
+    limit: Option<TimeLimit>,
+) -> calve_sandbox::Result<ProcessEvents> {
+    let child = match (argv, limit) {
+        ([], None) => sandbox.attach(None),
+        ([], Some(limit)) => sandbox.attach_with_timeout(limit.timeout, limit.kill_after),
+        ([program, arguments @ ..], _) => {
+            let mut command = sandbox.command(program);
+            if let Some(limit) = limit {
+                limit.apply(&mut command);
+            }
+            command.args(arguments).spawn()
+        }
+    };
+    child.map(Child::into_events)
+}
+
+/// Gives it a terminal like this process's.
+pub(crate) fn give_terminal(command: &mut Command) {
+    let (rows, columns) = window_size();
+    command.terminal(rows, columns);
+    if let Some(kind) = std::env::var_os("TERM") {
+        command.env("TERM", kind);
     }
-    command.args(arguments).spawn()
 }
 
 /// Starts `command` with `spawn`, and returns its exit status.
@@ -67,19 +105,15 @@ pub(crate) fn run<'a>(
     command: &mut Command<'a>,
     spawn: fn(&mut Command<'a>) -> calve_sandbox::Result<Child>,
     wants_terminal: bool,
-    timeout: Option<Duration>,
+    limit: Option<TimeLimit>,
 ) -> Result<u8> {
     if wants_terminal {
-        let (rows, columns) = window_size();
-        command.terminal(rows, columns);
-        if let Some(kind) = std::env::var_os("TERM") {
-            command.env("TERM", kind);
-        }
+        give_terminal(command);
     }
-    if let Some(timeout) = timeout {
-        command.timeout(timeout);
+    if let Some(limit) = limit {
+        limit.apply(command);
     }
-    let [mut out, mut errors] = Stream::for_command(timeout);
+    let [mut out, mut errors] = Stream::for_command(limit.map(TimeLimit::total));
     let mut child = spawn(command)?;
 
     // Before any other thread, so that they all inherit the mask.
@@ -102,7 +136,7 @@ pub(crate) fn run<'a>(
             });
         }
     }
-    let status = status::of_command(child.wait_into(&mut out, &mut errors))?;
+    let status = status::of_command(child.into_events().wait_into(&mut out, &mut errors))?;
     input_error.try_recv().map_or(Ok(status), Err)
 }
 
@@ -121,7 +155,7 @@ fn forward_input(input: &mut ChildStdin) -> Result<()> {
     }
 }
 
-fn read_input(buffer: &mut [u8]) -> io::Result<usize> {
+pub(crate) fn read_input(buffer: &mut [u8]) -> io::Result<usize> {
     loop {
         match io::stdin().read(buffer) {
             Err(error)
@@ -162,7 +196,7 @@ fn forward_signals(
     }
 }
 
-fn window_size() -> (u16, u16) {
+pub(crate) fn window_size() -> (u16, u16) {
     let size = termios::tcgetwinsize(stdout()).or_else(|_| termios::tcgetwinsize(stdin()));
     size.ok().filter(|size| size.ws_row > 0).map_or((24, 80), |size| (size.ws_row, size.ws_col))
 }

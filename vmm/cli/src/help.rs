@@ -15,7 +15,7 @@ pub(crate) const DEBUGGING: &str = "Debugging";
 
 /// Every subcommand that is not hidden, under its heading.
 const GROUPS: [(&str, &[&str]); 4] = [
-    ("Sandbox commands", &["run", "exec", "cp", "ps", "logs", "rm"]),
+    ("Sandbox commands", &["run", "exec", "process", "cp", "fs", "ps", "logs", "rm"]),
     (
         "Snapshot and clone commands",
         &["snapshot", "clone", "fork", "pool", "record", "push", "pull", "store"],

@@ -2,11 +2,10 @@
 
 use std::fmt;
 use std::io::{self, ErrorKind};
-use std::process::ExitStatus;
 
 use calve_protocol::stop::exit_code;
 use calve_sandbox::Error::{CannotRun, GuestEnded, Io, StartTimedOut, TimedOut};
-use calve_sandbox::Exit;
+use calve_sandbox::{Exit, ProcessExit};
 use serde_json::{Value, json};
 
 use crate::process::{describe, report, report_unless_blocked};
@@ -27,6 +26,7 @@ pub(crate) const TIMED_OUT: u8 = 124;
 pub(crate) const OWN_FAILURE: u8 = 125;
 const CANNOT_RUN: u8 = 126;
 const NO_SUCH_PROGRAM: u8 = 127;
+const KILLED: u8 = 128 + libc::SIGKILL as u8;
 const BROKEN_PIPE: u8 = 128 + libc::SIGPIPE as u8;
 
 // The same as Firecracker's.
@@ -60,6 +60,18 @@ impl fmt::Display for BrokenPipe {
 
 impl std::error::Error for BrokenPipe {}
 
+/// The guest's kernel killed the command, or a child of it.
+#[derive(Debug)]
+struct OutOfMemory;
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("the guest ran out of memory, and its kernel killed the command")
+    }
+}
+
+impl std::error::Error for OutOfMemory {}
+
 /// The error for a write to a [`Stream`](crate::output::Stream) that failed.
 pub(crate) fn write_error(operation: &str, cause: io::Error) -> anyhow::Error {
     match cause.kind() {
@@ -71,9 +83,11 @@ pub(crate) fn write_error(operation: &str, cause: io::Error) -> anyhow::Error {
 }
 
 /// The status for a guest's command whose output was passed on.
-pub(crate) fn of_command(end: calve_sandbox::Result<ExitStatus>) -> anyhow::Result<u8> {
+pub(crate) fn of_command(end: calve_sandbox::Result<ProcessExit>) -> anyhow::Result<u8> {
     match end {
-        Ok(status) => Ok(exit_code(status) as u8),
+        Ok(exit) if exit.has_timed_out => Err(TimedOut.into()),
+        Ok(exit) if exit.is_out_of_memory => Err(OutOfMemory.into()),
+        Ok(exit) => Ok(exit_code(exit.status) as u8),
         Err(Io { operation, cause, .. }) => Err(write_error(&operation, cause)),
         Err(error) => Err(error.into()),
     }
@@ -83,6 +97,11 @@ pub(crate) fn of_command(end: calve_sandbox::Result<ExitStatus>) -> anyhow::Resu
 pub(crate) fn to_json(end: &anyhow::Result<u8>) -> Value {
     let error = match end {
         Ok(status) => return json!({"outcome": "exited", "exit_code": status, "error": null}),
+        Err(error) if error.is::<OutOfMemory>() => {
+            let mut object = to_json(&Ok(KILLED));
+            object["out_of_memory"] = true.into();
+            return object;
+        }
         Err(error) => error,
     };
     let outcome = match error.downcast_ref() {
@@ -118,6 +137,7 @@ pub(crate) fn of_error(error: &anyhow::Error) -> u8 {
         Some(TimedOut | StartTimedOut(_)) => TIMED_OUT,
         Some(CannotRun(cause)) if cause.kind() == ErrorKind::NotFound => NO_SUCH_PROGRAM,
         Some(CannotRun(_)) => CANNOT_RUN,
+        _ if error.is::<OutOfMemory>() => KILLED,
         _ if error.is::<BrokenPipe>() => BROKEN_PIPE,
         _ => OWN_FAILURE,
     }

@@ -14,6 +14,7 @@ use calve_store::units::parse_mib;
 use serde_json::{Value, json};
 
 use crate::flags::{CommandFlags, SandboxFlags};
+use crate::foreground::TimeLimit;
 use crate::job::JobFlag;
 use crate::output::{Captured, Labelled, Stream, milliseconds};
 use crate::placeholder::numbered;
@@ -215,8 +216,9 @@ fn run_one(
 
 fn collect(args: &FanOut, sandbox: &Sandbox, outcome: &mut Outcome) -> Result<u8> {
     let started = Instant::now();
-    let [mut stdout, mut stderr] = Stream::for_command(args.command.timeout);
-    let child = foreground::spawn_or_attach(sandbox, &args.argv, args.command.timeout)?;
+    let limit = args.command.time_limit();
+    let [mut stdout, mut stderr] = Stream::for_command(limit.map(TimeLimit::total));
+    let mut child = foreground::spawn_or_attach(sandbox, &args.argv, limit)?;
     let mut last_lines = Ok(());
     let result = if args.json {
         child.wait_into(&mut outcome.stdout, &mut outcome.stderr)

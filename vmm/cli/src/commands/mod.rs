@@ -12,13 +12,14 @@ mod doctor;
 mod dump;
 mod exec;
 mod fan_out;
-mod file;
 mod flatten;
 mod fork;
+mod fs;
 mod inspect;
 mod logs;
 mod manuals;
 mod pool;
+mod process;
 mod prune;
 mod ps;
 mod pull;
@@ -55,7 +56,11 @@ enum Command {
     Clone(Box<clone::Args>),
     Fork(Box<fork::Args>),
     Pool(pool::Args),
+    #[command(subcommand)]
+    Process(process::Command),
     Cp(cp::Args),
+    #[command(subcommand)]
+    Fs(fs::Command),
     Ps(ps::Args),
     Logs(logs::Args),
     Rm(rm::Args),
@@ -94,15 +99,6 @@ enum Command {
     ServePages(serve_pages::Args),
     #[command(hide = true)]
     Reap(reap::Args),
-    #[command(hide = true)]
-    ReadFile(file::Args),
-    #[command(hide = true)]
-    WriteFile {
-        #[command(flatten)]
-        file: file::Args,
-        /// The number of bytes to read from standard input
-        length: u64,
-    },
 }
 
 fn parser() -> clap::Command {
@@ -144,6 +140,8 @@ pub(crate) fn run() -> u8 {
         Command::Df(args) => df::run(&args),
         Command::Prune(args) => prune::run(&args),
         Command::ServePages(args) => serve_pages::run(&args),
+        Command::Process(command) => process::run(command),
+        Command::Fs(command) => fs::run(command),
         Command::Cp(args) => cp::run(&args),
         Command::Ps(args) => ps::run(&args),
         Command::Logs(args) => logs::run(&args),
@@ -155,8 +153,6 @@ pub(crate) fn run() -> u8 {
         Command::ManPages { directory } => manuals::man_pages(parser(), &directory),
         Command::TryJail(args) => try_jail::run(&args),
         Command::Reap(args) => reap::run(&args),
-        Command::ReadFile(args) => file::read(&args),
-        Command::WriteFile { file, length } => file::write(&file, length),
     };
     if removes && must_outlive_children() {
         let _ = Home::from_env().and_then(|home| home.wait_for_teardown());

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use calve_sandbox::Builder;
 
+use crate::foreground::TimeLimit;
 use crate::job::JobFlag;
 use crate::output::Stream;
 use crate::process::OWN_PROGRAM;
@@ -51,8 +52,9 @@ pub(super) fn run(args: &Args) -> Result<u8> {
         builder = builder.input(input);
     }
     let trial = builder.start()?;
-    let [mut stdout, mut stderr] = Stream::for_command(args.timeout);
-    let child = foreground::spawn_or_attach(&trial, &args.argv, args.timeout)?;
+    let limit = TimeLimit::new(args.timeout, None);
+    let [mut stdout, mut stderr] = Stream::for_command(limit.map(TimeLimit::total));
+    let mut child = foreground::spawn_or_attach(&trial, &args.argv, limit)?;
     let status = status::of_command(child.wait_into(&mut stdout, &mut stderr))?;
     ensure!(status == 0, "the trial ended with status {status}, so nothing was recorded");
     trial.record_working_set(&args.snapshot)?;

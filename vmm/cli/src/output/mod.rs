@@ -1,15 +1,16 @@
 //! Destinations for a guest command's output: a JSON field, or lines prefixed with a name. Also the
 //! tables that commands print.
 
+mod guest_text;
 mod stream;
 pub(crate) mod table;
 
 use std::io::{self, Write};
 use std::time::Duration;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 
+pub(crate) use self::guest_text::{add_text, escaped};
 pub(crate) use self::stream::{Stream, wait_until};
 
 const MAX_CAPTURED_LEN: usize = 16 << 20;
@@ -31,10 +32,7 @@ impl Captured {
     /// Sets `key` to the text. Adds `KEY_base64` if it is not UTF-8, and `KEY_truncated` if it is
     /// cut.
     pub(crate) fn add_to(&self, object: &mut Value, key: &str) {
-        object[key] = String::from_utf8_lossy(&self.bytes).into();
-        if str::from_utf8(&self.bytes).is_err() {
-            object[format!("{key}_base64")] = BASE64_STANDARD.encode(&self.bytes).into();
-        }
+        add_text(object, key, &self.bytes);
         if self.is_truncated {
             object[format!("{key}_truncated")] = true.into();
         }

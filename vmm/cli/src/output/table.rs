@@ -9,9 +9,14 @@ pub(crate) fn print<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> io::Res
     let widths: [_; COLUMNS] = std::array::from_fn(|column| width(column).unwrap_or(0));
     let mut out = io::stdout().lock();
     for row in rows {
-        let cells: Vec<_> =
-            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-        writeln!(out, "{}", cells.join("  ").trim_end())?;
+        // A guest can make a cell wider than `format!` will pad.
+        let (mut line, mut padding) = (String::new(), 0);
+        for (cell, width) in row.iter().zip(widths) {
+            line.extend(std::iter::repeat_n(' ', padding));
+            line.push_str(cell);
+            padding = width + 2 - cell.chars().count();
+        }
+        writeln!(out, "{}", line.trim_end())?;
     }
     Ok(())
 }

@@ -60,7 +60,7 @@ fn boot(args: &Args) -> Result<u8> {
     let wants_terminal =
         args.tty || args.argv.is_empty() && io::stdin().is_terminal() && io::stdout().is_terminal();
     let mut command = command.unwrap_or_else(|| sandbox.command("/bin/sh"));
-    foreground::run(&mut command, Command::spawn_main, wants_terminal, args.command.timeout)
+    foreground::run(&mut command, Command::spawn_main, wants_terminal, args.command.time_limit())
 }
 
 fn is_linux(kernel: &Path) -> bool {
