@@ -21,7 +21,7 @@ pub struct Command<'a> {
     argv: Vec<OsString>,
     settings: Defaults,
     terminal: Option<(u16, u16)>,
-    timeout: Option<Duration>,
+    pub(crate) timeout: Option<Duration>,
     kill_after: Option<Duration>,
     tag: String,
 }

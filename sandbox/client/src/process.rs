@@ -11,6 +11,9 @@ use crate::command::Role;
 use crate::connection::{Connection, deadline_after};
 use crate::{Command, ProcessEvent, ProcessEvents, ProcessExit, Result, Sandbox};
 
+/// A short timeout is for the guest to keep, and must not cut off the start on a busy host.
+const MIN_START_TIMEOUT: Duration = Duration::from_secs(30);
+
 /// A handle to a detached process. Dropping it does nothing, and any number of clients can act on
 /// the process at once.
 ///
@@ -76,7 +79,8 @@ impl<'a> Command<'a> {
     }
 
     fn detach(&self, role: Role) -> Result<(Process<'a>, ProcessEvents)> {
-        let (connection, started) = (self.connection, self.send(role, None)?);
+        let deadline = deadline_after(self.timeout.map(|timeout| timeout.max(MIN_START_TIMEOUT)));
+        let (connection, started) = (self.connection, self.send(role, deadline)?);
         let process = Process { connection, id: started.id(), pid: started.pid().unwrap_or(0) };
         Ok((process, ProcessEvents::new(started, None, connection.stop_watcher())))
     }

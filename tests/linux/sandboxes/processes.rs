@@ -9,6 +9,7 @@ use calve_agent::{Agent, Identity, RandomState};
 use calve_sandbox::{Error, Home, Process, ProcessEvent, Sandbox, WaitSet};
 use calve_tests::manual::follow;
 use calve_tests::prelude::*;
+use calve_tests::pty::Pty;
 use calve_tests::workspace::Workspace;
 
 use super::python;
@@ -29,6 +30,7 @@ fn processes_can_be_detached_read_fed_ended_and_carried_over() -> Result<()> {
     ];
     follow(&workspace, &blocks)?;
     the_command_line_attaches_resizes_and_signals(&workspace)?;
+    a_terminal_is_raw_until_the_key_that_leaves(&workspace, &sandbox)?;
     only_the_latest_output_is_kept_but_a_follower_misses_none(&sandbox)?;
     a_timeout_sends_sigterm_and_then_sigkill(&workspace, &sandbox)?;
     a_fork_keeps_only_detached_processes(&workspace, &sandbox)?;
@@ -92,6 +94,24 @@ fn the_command_line_attaches_resizes_and_signals(workspace: &Workspace) -> Resul
     Ok(())
 }
 
+fn a_terminal_is_raw_until_the_key_that_leaves(
+    workspace: &Workspace,
+    sandbox: &Sandbox,
+) -> Result<()> {
+    let process = sandbox.command("cat").terminal(24, 80).start_detached()?;
+    let (mut pty, mut command) = (Pty::open()?, std::process::Command::new("env"));
+    command.arg(format!("CALVE_HOME={}", workspace.home.display())).arg(binary("calve"));
+    command.args(["process", "attach", "box", &process.id().to_string(), "--input"]);
+    let before = pty.modes()?;
+    let mut calve = pty.start(&command)?;
+    eventually("the terminal is raw", || Ok(pty.modes()? != before))?;
+    pty.user.send_bytes(b"typed\r\x1d")?;
+    assert_eq!((calve.wait()?.code(), pty.modes()?), (Some(0), before));
+    process.close_input(None)?;
+    assert_eq!(stdout(&process, 0)?, "typed\r\ntyped\r\n");
+    Ok(())
+}
+
 fn only_the_latest_output_is_kept_but_a_follower_misses_none(sandbox: &Sandbox) -> Result<()> {
     let mut noise = vec![0; Process::KEPT_OUTPUT_LEN + 600_000];
     fastrand::Rng::with_seed(1).fill(&mut noise);
@@ -127,6 +147,13 @@ fn a_timeout_sends_sigterm_and_then_sigkill(
     let child = r#"sh -c "trap \"sleep 1; echo saved; exit\" TERM; sleep 9999 & wait"; :"#;
     let exec = format!("calve exec box --timeout 3s --kill-after 10m -- sh -c '{child}'");
     assert_eq!(workspace.exits_with(124, &exec)?.stdout, "saved\n");
+
+    let main = "trap 'echo saved; exit' TERM; sleep 9999 & echo started; wait";
+    sandbox.command("sh").args(["-c", main]).start_main()?;
+    sandbox.attach(None)?.into_events().next(None)?;
+    let mut main = sandbox.attach_with_timeout(Duration::from_secs(2), LONG)?.into_events();
+    assert_eq!(main.next(None)?, ProcessEvent::Stdout(b"saved\n".into()));
+    assert!(main.wait(None)?.has_timed_out);
 
     let mut command = sandbox.command("sleep");
     let timed = command.arg("9999").timeout(Duration::from_millis(500)).start_detached()?;
@@ -213,6 +240,8 @@ fn the_guest_reports_its_usage_and_its_kills(
     run(sandbox, "head -c 2000000 /dev/zero >/srv/big; sync")?;
     let after = agent.usage(None)?;
     assert!(after.disk_used >= before.disk_used + 2_000_000 && after.disk_total > after.disk_used);
+
+    agent.trim(None)?;
 
     let hog = "dd if=/dev/zero of=/dev/null bs=200M count=1";
     run(sandbox, "echo 1 >/proc/sys/vm/overcommit_memory")?;

@@ -327,3 +327,28 @@ fn parse_start(request: &Message) -> Result<(Option<&[u8]>, Command<'_>)> {
 fn discard_some(output: &OwnedFd) -> bool {
     matches!(fd::read_into(output, &mut Vec::new(), MAX_PAYLOAD_BYTES), Ok(1..) | Err(Errno::AGAIN))
 }
+
+#[cfg(test)]
+mod tests {
+    use calve_wire::{Frame, KEPT_OUTPUT_BYTES};
+    use rustix::process::Pid;
+
+    use super::output::Sink;
+    use super::*;
+
+    #[test]
+    fn the_earliest_processes_lose_their_output_and_are_later_forgotten() {
+        let mut processes = Processes::new().unwrap();
+        let output = Frame::new(kind::STDOUT).array(&vec![0; KEPT_OUTPUT_BYTES]).finish();
+        for id in 1..=260 {
+            let mut record = Record::new(id, Pid::INIT, b"", &Command::default(), 0);
+            if id > 240 {
+                record.write(&output).unwrap();
+            }
+            processes.remember(record);
+        }
+        assert!(processes.record(4).is_err() && processes.record(5).is_ok());
+        let kept = [244, 245].map(|id| processes.record(id).unwrap().kept_bytes());
+        assert_eq!(kept, [0, KEPT_OUTPUT_BYTES]);
+    }
+}

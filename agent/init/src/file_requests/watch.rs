@@ -16,6 +16,7 @@ use crate::copy::is_temporary_name;
 use crate::failure::{Context, Failure, Result};
 use crate::files::{self, as_path};
 use crate::poll::Poll;
+use crate::text::parse_decimal;
 
 const CHANGES: [(ReadFlags, u8); 6] = [
     (ReadFlags::CREATE, change::CREATED),
@@ -113,7 +114,8 @@ impl Watcher<'_> {
         if origin.as_ref().is_some_and(|origin| is_temporary(&origin.path)) {
             change = change::MODIFIED;
         }
-        if !is_temporary(&path) {
+        let is_of_content = matches!(change, change::MODIFIED | change::ATTRIBUTES);
+        if !(is_temporary(&path) || is_of_content && self.is_unnamed(&path)) {
             self.send(change, &path, is_directory)?;
         }
         if is_directory && self.is_recursive && matches!(change, change::CREATED | change::MOVED_TO)
@@ -191,6 +193,13 @@ impl Watcher<'_> {
                 !has_left
             });
         }
+    }
+
+    /// Linux reports a change to a file from `O_TMPFILE` under the name `#INODE`.
+    fn is_unnamed(&self, path: &Path) -> bool {
+        let digits = path.file_name().and_then(|name| name.as_bytes().strip_prefix(b"#"));
+        digits.and_then(parse_decimal::<u64>).is_some()
+            && rustix::fs::lstat(self.top.join(path)).is_err()
     }
 
     fn send(&self, change: u8, path: &Path, is_directory: bool) -> Result {
