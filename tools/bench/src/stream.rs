@@ -69,7 +69,7 @@ fn root_disk(calve: &mut Subject, server: &S3Server, rounds: u32) -> Result<()> 
     configure(calve, builder)?.start()?.snapshot(&snapshot)?;
     server.relay.state().bytes = 0;
     run(command(calve, server, true).arg("push").arg(&snapshot).arg(DISK_URL))?;
-    add_traffic(calve, server, "store, with a root disk: the whole snapshot");
+    add_traffic(calve, server, "store, disk: the whole snapshot");
     fs::remove_file(root).and_then(|()| fs::remove_dir_all(snapshot))?;
 
     let read = format!("block-read {} {} 0x10000 4", DISK_MIB << 19, 1 << 20);
@@ -81,12 +81,12 @@ fn root_disk(calve: &mut Subject, server: &S3Server, rounds: u32) -> Result<()> 
     for _ in 0..rounds {
         for (flag, row) in [(Some("--pull"), "pull, then clone"), (None, "streamed clone")] {
             on_answer(calve, clone(calve, flag, false), 0, |calve, start| {
-                calve.record_time(&format!("store, with a root disk: {row} to answer"), start);
+                calve.record_time(&format!("store, disk: {row} to answer"), start);
             })?;
         }
         server.relay.state().bytes = 0;
         on_answer(calve, clone(calve, None, true), 0, |calve, _| {
-            add_traffic(calve, server, "store, with a root disk: fetched by that answer");
+            add_traffic(calve, server, "store, disk: fetched by that answer");
         })?;
     }
     Ok(())
