@@ -8,6 +8,8 @@ use std::path::PathBuf;
 pub struct Options {
     /// The least free space in the file system: 8 GiB. An ext4 image keeps the space that it has.
     pub free_bytes: u64,
+    /// Whether to refuse an ext4 image, since that cannot be given `free_bytes`.
+    pub must_be_sized: bool,
     /// The file with credentials for registries. By default it is `config.json` in
     /// `$DOCKER_CONFIG`, or else in `~/.docker`.
     pub docker_config: Option<PathBuf>,
@@ -21,6 +23,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             free_bytes: 8 << 30,
+            must_be_sized: false,
             docker_config: None,
             max_entries: 2_000_000,
             max_unpacked_bytes: 128 << 30,

@@ -99,6 +99,9 @@ impl Cache {
         // The two bytes that mark ext4 can also turn up in an archive.
         let is_archive = tar::is_header(&start) || Compression::of(&start).is_some();
         let is_ext4 = ext4::is_file_system(&start) && !is_archive;
+        if is_ext4 && options.must_be_sized {
+            return Err(invalid("an ext4 image keeps its own size; change that with resize2fs"));
+        }
         if is_ext4 {
             ext4::check_is_complete(&start, stat.len())?;
         }

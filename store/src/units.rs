@@ -22,6 +22,20 @@ pub fn parse_mib(text: &str) -> Result<u64, String> {
     }
 }
 
+/// Parses `500K`, `1.5MiB/s` or `1g` into bytes a second. Units are binary, and one is needed.
+pub fn parse_rate(text: &str) -> Result<u64, String> {
+    let (number, unit) = split_unit(text);
+    let shift = match unit.strip_suffix("/s").unwrap_or(&unit) {
+        "k" | "kb" | "kib" => Some(10),
+        "m" | "mb" | "mib" => Some(20),
+        "g" | "gb" | "gib" => Some(30),
+        _ => None,
+    };
+    let rate = number.zip(shift).map(|(number, shift)| (number * f64::from(1 << shift)) as u64);
+    rate.filter(|&rate| rate > 0)
+        .ok_or_else(|| "expected bytes a second with a unit, such as 500K, 50M or 1G".into())
+}
+
 /// Parses `500ms`, `30s`, `1.5m`, `2h` or `1d`. A bare number is seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let (number, unit) = split_unit(text);
@@ -59,6 +73,16 @@ mod tests {
         }
         for text in ["", "0", "-1s", "1y", "1m30s", "99999999999999999999999d"] {
             assert!(parse_duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_rate_is_in_bytes_and_needs_a_unit() {
+        for text in ["1536K", "1.5m", "1.5 MiB/s"] {
+            assert_eq!(parse_rate(text), Ok(1536 << 10), "{text}");
+        }
+        for text in ["", "100", "0M", "-1M", "10Mbit", "10mbps", "1,5M"] {
+            assert!(parse_rate(text).is_err(), "{text}");
         }
     }
 

@@ -22,7 +22,7 @@ pub(crate) use self::flags::{find_existing, plan_from_flags};
 pub(crate) use self::host::Host;
 pub use self::parents::{Parents, Shortfall, parent_from_env};
 pub(crate) use self::plan::Setting;
-pub use self::plan::{Limits, Plan, raise_memory_limit};
+pub use self::plan::{Limits, Plan, has_oom_kill, raise_memory_limit, set_cpu_limit};
 use crate::error::{During, Error, Result};
 
 /// The child that takes a v2 cgroup's own processes, since a cgroup cannot have both processes and

@@ -9,6 +9,8 @@ use crate::error::{During, Result};
 
 /// The kernel's default period, within which a CPU quota applies.
 const CPU_PERIOD_MICROS: u64 = 100_000;
+const V1_CPU: &str = "cpu.cfs_quota_us";
+const V2_CPU: &str = "cpu.max";
 const V1_MEMORY: &str = "memory.limit_in_bytes";
 /// Cgroup v1 limits swap only together with RAM.
 const V1_MEMORY_AND_SWAP: &str = "memory.memsw.limit_in_bytes";
@@ -82,9 +84,9 @@ impl Controller {
         let quota = limits.cpus.saturating_mul(CPU_PERIOD_MICROS);
         match (self, version) {
             (Self::Cpu, CgroupVersion::V1) => {
-                vec![setting("cpu.cfs_quota_us", quota, Tolerance::AboveParentQuota)]
+                vec![setting(V1_CPU, quota, Tolerance::AboveParentQuota)]
             }
-            (Self::Cpu, CgroupVersion::V2) => vec![setting("cpu.max", quota, Tolerance::None)],
+            (Self::Cpu, CgroupVersion::V2) => vec![setting(V2_CPU, quota, Tolerance::None)],
             (Self::Memory, CgroupVersion::V1) => vec![
                 setting(V1_MEMORY, limits.memory_bytes, Tolerance::None),
                 setting(V1_MEMORY_AND_SWAP, limits.memory_bytes, Tolerance::NoSwapAccounting),
@@ -177,4 +179,32 @@ pub fn raise_memory_limit(cgroups: &[PathBuf], bytes: u64) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Gives this much CPU time to whichever of these cgroups limits it, and returns whether one does.
+pub fn set_cpu_limit(cgroups: &[PathBuf], cpus: f64) -> Result<bool> {
+    let quota = ((cpus * CPU_PERIOD_MICROS as f64).round() as u64).to_string();
+    for name in [V1_CPU, V2_CPU] {
+        if let Some(file) = cgroups.iter().map(|cgroup| cgroup.join(name)).find(|it| it.exists()) {
+            let written = match write(&file, &quota) {
+                // It is above the parent's quota, which then is the limit.
+                Err(error) if name == V1_CPU && error.kind() == ErrorKind::InvalidInput => {
+                    write(&file, "-1")
+                }
+                written => written,
+            };
+            return written.map(|()| true).during(|| format!("set the CPU limit {file:?}"));
+        }
+    }
+    Ok(false)
+}
+
+/// Whether the out-of-memory killer has ended a process in one of these cgroups, be it for their
+/// own limit or for the whole host.
+pub fn has_oom_kill(cgroups: &[PathBuf]) -> bool {
+    let names = ["memory.oom_control", "memory.events"];
+    let files = cgroups.iter().flat_map(|cgroup| names.map(|name| cgroup.join(name)));
+    files.filter_map(|file| fs::read_to_string(file).ok()).any(|text| {
+        text.lines().filter_map(|line| line.strip_prefix("oom_kill ")).any(|count| count != "0")
+    })
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 use calve_protocol::Text;
 use calve_protocol::launch::{GdbSpec, JobId};
 use calve_protocol::manifest::{Defaults, Share};
+use calve_protocol::settings::{Change, Settings};
 
 use crate::source::{LocalSnapshot, Source, StoredSnapshot};
 use crate::{CpuFeatures, Home};
@@ -28,6 +29,10 @@ pub struct Builder {
     pub(crate) vcpus: Option<u8>,
     pub(crate) cpu: Option<CpuFeatures>,
     pub(crate) memory_mib: Option<u64>,
+    pub(crate) disk_size_mib: Option<u64>,
+    /// What a fork has from its parent.
+    pub(crate) inherited: Settings,
+    pub(crate) changes: Vec<Change>,
     pub(crate) network: Option<Network>,
     pub(crate) published: Vec<(SocketAddrV4, u16)>,
     pub(crate) shares: Vec<Share>,
@@ -76,6 +81,9 @@ impl Builder {
             vcpus: None,
             cpu: None,
             memory_mib: None,
+            disk_size_mib: None,
+            inherited: Settings::default(),
+            changes: Vec::new(),
             network: None,
             published: Vec::new(),
             shares: Vec::new(),
@@ -192,6 +200,44 @@ impl Builder {
         Self { memory_mib: Some(memory_mib), ..self }
     }
 
+    /// Sets how much the guest can write to its root disk, besides the files of its image. It gets
+    /// up to 128 MiB more. The default is 8 GiB, of which only what is written takes space.
+    pub fn disk_size_mib(self, disk_size_mib: u64) -> Self {
+        Self { disk_size_mib: Some(disk_size_mib), ..self }
+    }
+
+    /// Limits its CPU time to this many CPUs, such as 0.5. It needs a cgroup, and so a jail. This
+    /// and the rates take `None` to lift a limit that a fork would inherit.
+    pub fn cpu_limit(self, cpus: impl Into<Option<f64>>) -> Self {
+        self.change(Change::Cpus(cpus.into()))
+    }
+
+    /// Limits the root disk's reads and writes together.
+    pub fn disk_rate(self, bytes_per_second: impl Into<Option<u64>>) -> Self {
+        self.change(Change::DiskRate(bytes_per_second.into()))
+    }
+
+    /// Limits the root disk's requests.
+    pub fn disk_iops(self, requests_per_second: impl Into<Option<u64>>) -> Self {
+        self.change(Change::DiskIops(requests_per_second.into()))
+    }
+
+    /// Limits the network's traffic, in each direction.
+    pub fn network_rate(self, bytes_per_second: impl Into<Option<u64>>) -> Self {
+        self.change(Change::NetworkRate(bytes_per_second.into()))
+    }
+
+    /// Gives it a label, by which to find it in [`Home::list`]. A key has up to 128 letters, digits
+    /// and `-_./`, and a value up to 1,024 bytes. A sandbox can have 64, which no clone inherits.
+    pub fn label(self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.change(Change::Label(key.into(), Some(value.into())))
+    }
+
+    fn change(mut self, change: Change) -> Self {
+        self.changes.push(change);
+        self
+    }
+
     /// Sets the network. The default is none or, for a clone, the same kind as its parent's.
     pub fn network(self, network: Network) -> Self {
         Self { network: Some(network), ..self }
@@ -246,6 +292,12 @@ impl Builder {
     /// Removes the sandbox this long after its start, even if it is detached.
     pub fn time_to_live(self, duration: Duration) -> Self {
         Self { time_to_live: Some(duration), ..self }
+    }
+
+    /// Gives it no [time to live](Self::time_to_live), not even a fork's parent's.
+    pub fn without_deadline(mut self) -> Self {
+        (self.time_to_live, self.inherited.deadline) = (None, None);
+        self
     }
 
     /// Gives up with [`Error::StartTimedOut`](crate::Error::StartTimedOut) if the guest takes no

@@ -110,12 +110,15 @@ pub enum StopReason {
     Expired,
     /// Its VMM could not build the VM or keep it running, or crashed.
     VmmFailed,
-    /// This signal killed its VMM. `SIGKILL` may come from the out-of-memory killer.
+    /// This signal killed its VMM. If it had no cgroup, `SIGKILL` may come from the host's
+    /// out-of-memory killer.
     VmmKilled(i32),
     /// Its supervisor was killed, or the host restarted.
     SupervisorKilled,
     /// Another release of calve started the sandbox, and only its message says why it stopped.
     Unknown,
+    /// The host's out-of-memory killer ended its VMM.
+    HostOutOfMemory,
 }
 
 impl StopReason {
@@ -129,6 +132,7 @@ impl StopReason {
                 Self::VmmFailed
             }
             Wire::VmmKilled { signal } => Self::VmmKilled(*signal),
+            Wire::HostOutOfMemory => Self::HostOutOfMemory,
             Wire::SupervisorKilled => Self::SupervisorKilled,
             Wire::Unknown => Self::Unknown,
         }

@@ -37,7 +37,7 @@ impl Home {
     /// behind.
     pub fn list(&self) -> Result<Vec<Info>> {
         let records = self.registry()?.list().map_err(from_protocol)?;
-        let mut all: Vec<_> = records.into_iter().map(|record| Info::of(record.info)).collect();
+        let mut all: Vec<_> = records.into_iter().map(Info::of).collect();
         all.sort_by_key(|info| info.started);
         Ok(all)
     }

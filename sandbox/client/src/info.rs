@@ -1,15 +1,19 @@
 //! What is known about a sandbox.
 
-use std::net::Ipv4Addr;
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::time::SystemTime;
 
-use calve_protocol::record::RecordedInfo;
+use calve_protocol::record::Record;
+
+use crate::error::StopReason;
+use crate::settings::{Limits, Origin, SharedDirectory};
 
 /// A sandbox at one moment.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Info {
-    /// Its name, which is also the guest's hostname.
+    /// Its name. The guest's hostname is the name that it was started with.
     pub name: String,
     /// When it was started.
     pub started: SystemTime,
@@ -38,6 +42,25 @@ pub struct Info {
     pub warnings: Vec<String>,
     /// Whether it was taken from a [`Pool`](crate::Pool).
     pub is_from_pool: bool,
+    /// If its VM has stopped, why.
+    pub stop: Option<StopReason>,
+    /// Whether its main process ended because the guest ran out of memory.
+    pub ran_out_of_memory: bool,
+    /// Whether it is paused because the host has no space for its writes. It carries on by itself
+    /// once there is some.
+    pub waits_for_space: bool,
+    /// When it will be removed.
+    pub deadline: Option<SystemTime>,
+    /// Its [labels](crate::Builder::label), by key.
+    pub labels: BTreeMap<String, String>,
+    /// How fast it may work.
+    pub limits: Limits,
+    /// The host's addresses that are forwarded, each to a port of the guest's.
+    pub published: Vec<(SocketAddrV4, u16)>,
+    /// The directories that were shared with it.
+    pub shares: Vec<SharedDirectory>,
+    /// What it was started from, unless another release of calve started it.
+    pub origin: Option<Origin>,
 }
 
 impl Info {
@@ -47,7 +70,10 @@ impl Info {
         format!("{:x}{:06x}", started.as_nanos(), self.supervisor_pid)
     }
 
-    pub(crate) fn of(recorded: RecordedInfo) -> Self {
+    pub(crate) fn of(record: Record) -> Self {
+        let stop = record.stop().map(|stop| StopReason::of(&stop.reason));
+        let recorded = record.info;
+        let settings = recorded.settings;
         Self {
             name: recorded.name,
             started: recorded.started,
@@ -62,6 +88,15 @@ impl Info {
             uid: recorded.uid,
             warnings: recorded.warnings,
             is_from_pool: recorded.is_from_pool,
+            ran_out_of_memory: recorded.ran_out_of_memory,
+            waits_for_space: recorded.waits_for_space && stop.is_none(),
+            stop,
+            deadline: settings.deadline,
+            labels: settings.labels,
+            limits: Limits::of(settings.limits),
+            published: settings.published,
+            shares: settings.shares.iter().map(SharedDirectory::of).collect(),
+            origin: settings.origin.and_then(Origin::of),
         }
     }
 }

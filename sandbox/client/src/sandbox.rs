@@ -8,6 +8,7 @@ use std::time::Duration;
 use calve_home::LogFiles;
 use calve_protocol::channel;
 use calve_protocol::control::{Reply, Request};
+use calve_protocol::record::Record;
 use calve_protocol::stop::StopReason;
 use serde::de::IgnoredAny;
 
@@ -36,7 +37,7 @@ pub enum Log {
 }
 
 impl Log {
-    fn files(self) -> LogFiles {
+    pub(crate) fn files(self) -> LogFiles {
         match self {
             Self::Output => LogFiles::OUTPUT,
             Self::Console => LogFiles::CONSOLE,
@@ -48,21 +49,21 @@ impl Home {
     /// A handle to an existing sandbox. Dropping it leaves the sandbox running.
     ///
     /// A name can be used again once its sandbox is removed. `NAME@ID`, with the sandbox's
-    /// [id](Info::id), never opens a later sandbox of that name.
+    /// [id](Info::id), never opens a later sandbox of that name, and finds one that was renamed.
     pub fn open(&self, name: &str) -> Result<Sandbox> {
         let (name, id) = match name.split_once('@') {
             Some((name, id)) => (name, Some(id)),
             None => (name, None),
         };
         check_name(name)?;
-        match self.registry()?.find(name).map_err(from_protocol)? {
-            Some((directory, record))
-                if id.is_none_or(|id| id == Info::of(record.info.clone()).id()) =>
-            {
-                Ok(Sandbox::new(self.clone(), Connection::new(directory, record, None)))
-            }
-            _ => Err(Error::NotFound(name.into())),
+        let is_meant = |record: &Record| id.is_none_or(|id| id == Info::of(record.clone()).id());
+        let registry = self.registry()?;
+        let mut found = registry.find(name).map_err(from_protocol)?.filter(|it| is_meant(&it.1));
+        if found.is_none() && id.is_some() {
+            found = registry.search(is_meant).map_err(from_protocol)?;
         }
+        let (directory, record) = found.ok_or_else(|| Error::NotFound(name.into()))?;
+        Ok(Sandbox::new(self.clone(), Connection::new(directory, record, None)))
     }
 }
 
@@ -78,11 +79,15 @@ impl Sandbox {
 
     /// The sandbox's current state.
     pub fn info(&self) -> Info {
-        let known = Info::of(self.connection.record.info.clone());
+        let known = Info::of(self.connection.record.clone());
         match self.connection.directory.current_record() {
             // The owner adds warnings of its own.
-            Ok(Some(record)) => Info { warnings: known.warnings, ..Info::of(record.info) },
-            Ok(None) => Info { stop_reason: Some(StopReason::Removed.to_string()), ..known },
+            Ok(Some(record)) => Info { warnings: known.warnings, ..Info::of(record) },
+            Ok(None) => Info {
+                stop_reason: Some(StopReason::Removed.to_string()),
+                stop: Some(crate::StopReason::Removed),
+                ..known
+            },
             Err(_) => known,
         }
     }

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use calve_protocol::control::{Forked, Request, SnapshotCost};
+use calve_protocol::settings::{Origin, Settings};
 use calve_protocol::{Text, printable};
 use serde::de::IgnoredAny;
 
@@ -56,6 +57,8 @@ impl Sandbox {
 
     /// Takes a snapshot that has no directory, and returns a builder for clones of it. The snapshot
     /// lasts as long as the builder, its copies and those clones.
+    ///
+    /// The clones get this sandbox's deadline and limits, unless the builder is given others.
     pub fn fork(&self) -> Result<(Builder, SnapshotReport)> {
         let Forked { cost, manifest, snapshot } =
             self.connection.request_with(&Request::Fork, Forked::receive)?;
@@ -66,7 +69,16 @@ impl Sandbox {
             id: None,
             streamed_from: None,
         }));
-        Ok((Builder::new(source).home(self.home.clone()), SnapshotReport::of(cost)))
+        let record = self.connection.directory.current_record().ok().flatten();
+        let parent = &record.as_ref().unwrap_or(&self.connection.record).info;
+        let mut builder = Builder::new(source).home(self.home.clone());
+        builder.inherited = Settings {
+            limits: parent.settings.limits,
+            deadline: parent.settings.deadline,
+            origin: Some(Origin::Fork { parent: parent.name.clone() }),
+            ..Settings::default()
+        };
+        Ok((builder, SnapshotReport::of(cost)))
     }
 
     /// Records in `snapshot`, of which this sandbox must be a clone, the pages that it has used so

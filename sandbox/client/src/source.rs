@@ -63,7 +63,7 @@ impl OpenSnapshot {
 /// A snapshot directory. It is opened only once, so that all its clones come from one snapshot.
 #[derive(Debug)]
 pub(crate) struct LocalSnapshot {
-    path: PathBuf,
+    pub(crate) path: PathBuf,
     opened: Mutex<Option<OpenSnapshot>>,
 }
 
@@ -85,7 +85,7 @@ impl LocalSnapshot {
 /// A snapshot in a store. Its URL is looked up only once, and its cache entry is then held.
 #[derive(Debug)]
 pub(crate) struct StoredSnapshot {
-    url: String,
+    pub(crate) url: String,
     entry: Mutex<Option<Entry>>,
 }
 

@@ -1,9 +1,11 @@
 //! A sandbox's directory in the home, with its record, its sockets and its logs.
 
-use std::fs::{self, File, TryLockError};
+use std::ffi::OsStr;
+use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use calve_protocol::record::Record;
@@ -17,6 +19,8 @@ const RECORD: &str = "record.json";
 const NEXT_RECORD: &str = "record.new";
 /// A link to where a snapshot is being written.
 const SNAPSHOT_TARGET: &str = "saving";
+/// The sticky bit marks a guest that waits for disk space. A full disk can still store that.
+const WAITS_FOR_SPACE: u32 = libc::S_ISVTX;
 
 /// The files of one of a sandbox's logs.
 #[derive(Clone, Copy, Debug)]
@@ -71,11 +75,20 @@ impl Directory {
     }
 
     pub(crate) fn read_record(&self) -> io::Result<Option<Record>> {
-        match fs::read(self.file(RECORD)) {
-            Ok(json) => Ok(serde_json::from_slice(&json).ok()),
-            Err(error) if is_absent(&error) => Ok(None),
-            Err(error) => Err(error),
-        }
+        let json = match fs::read(self.file(RECORD)) {
+            Err(error) if is_absent(&error) => return Ok(None),
+            json => json?,
+        };
+        let Ok(mut record) = serde_json::from_slice::<Record>(&json) else { return Ok(None) };
+        record.info.waits_for_space =
+            self.handle.metadata().is_ok_and(|own| own.mode() & WAITS_FOR_SPACE != 0);
+        Ok(Some(record))
+    }
+
+    /// Shows clients whether the guest is paused because the host's disk is full.
+    pub fn set_waits_for_space(&self, waits: bool) {
+        let mode = if waits { 0o700 | WAITS_FOR_SPACE } else { 0o700 };
+        let _ = fs::set_permissions(self.file("."), Permissions::from_mode(mode));
     }
 
     /// Replaces its record in one step.
@@ -178,12 +191,19 @@ impl Directory {
 
     /// A path to its entry in the registry. It has none once it is deleted, and then its name may
     /// be another sandbox's.
-    fn place(&self) -> Option<PathBuf> {
+    pub(crate) fn place(&self) -> Option<PathBuf> {
         let own = self.handle.metadata().ok().filter(|own| own.nlink() > 0)?;
-        let places = [self.name(), self.hidden_name().ok()?].map(|name| self.file("..").join(name));
-        places
-            .into_iter()
+        let names = [self.name(), self.hidden_name().ok()?].into_iter();
+        let names = names.chain(std::iter::once_with(|| self.name_after_rename()).flatten());
+        names
+            .map(|name| self.file("..").join(name))
             .find(|place| place.symlink_metadata().is_ok_and(|it| it.ino() == own.ino()))
+    }
+
+    fn name_after_rename(&self) -> Option<String> {
+        let link = format!("/proc/self/fd/{}", self.handle.as_raw_fd());
+        let path = rustix::fs::readlinkat(rustix::fs::CWD, link, Vec::new()).ok()?;
+        Some(Path::new(OsStr::from_bytes(path.as_bytes())).file_name()?.to_str()?.into())
     }
 
     fn name(&self) -> String {

@@ -7,11 +7,13 @@
 //! on this host.
 
 mod directory;
+mod expired;
 pub mod host;
 mod location;
 mod registry;
 pub mod working_sets;
 
 pub use directory::{Directory, LogFiles};
+pub use expired::Expired;
 pub use location::{cache_from_env, state_from_env, user_cache};
 pub use registry::{POOL_PREFIX, Registry};

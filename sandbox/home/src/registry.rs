@@ -13,6 +13,7 @@ use calve_protocol::record::Record;
 use calve_protocol::{During, Error, Result};
 
 use crate::directory::{Directory, is_hidden};
+use crate::expired::Expired;
 use crate::host::Host;
 
 /// Begins the name of a clone that is in a pool. No user can give such a name, and it is hidden.
@@ -35,6 +36,16 @@ impl Registry {
         let metadata = path.metadata().or_else(|_| create().and_then(|()| path.metadata()));
         let suffix = host.suffix(metadata.during(|| format!("create {path:?}"))?.dev());
         Ok(Self { path, host, suffix })
+    }
+
+    /// The registry that a directory is in, even if the home has been moved.
+    pub fn of(directory: &Directory) -> Result<Self> {
+        Self::open(&directory.file("../.."))
+    }
+
+    /// What is remembered of the sandboxes that have expired.
+    pub fn expired(&self) -> Expired {
+        Expired::in_home(self.path.parent().unwrap_or(&self.path))
     }
 
     /// Where the sandbox of this name is, or would be.
@@ -113,6 +124,23 @@ impl Registry {
         find().during(|| format!("look for {name:?} in {:?}", self.path))
     }
 
+    /// The first sandbox that `is_wanted`, whatever its name. This reads every record.
+    pub fn search(
+        &self,
+        is_wanted: impl Fn(&Record) -> bool,
+    ) -> Result<Option<(Directory, Record)>> {
+        let search = || {
+            for entry in self.entries()?.iter().filter(|it| it.contains('@') && !is_hidden(it)) {
+                let found = self.find_own(self.path.join(entry))?;
+                if found.as_ref().is_some_and(|(_, record)| is_wanted(record)) {
+                    return Ok(found);
+                }
+            }
+            io::Result::Ok(None)
+        };
+        search().during(|| format!("list the sandboxes in {:?}", self.path))
+    }
+
     /// Makes a sandbox's directory, locked for as long as the result lives.
     pub fn claim(&self, name: &str) -> Result<Directory> {
         let path = self.path_of(name);
@@ -142,6 +170,80 @@ impl Registry {
         };
         self.with_free_name(name, rename)?;
         directory.path = path;
+        Ok(())
+    }
+
+    /// Renames a sandbox for its supervisor, whose `record` changes with it.
+    pub fn rename_live(
+        &self,
+        directory: &Directory,
+        record: &mut Record,
+        name: &str,
+    ) -> Result<()> {
+        if record.stop().is_some() {
+            return Err(Error::Stopped(None));
+        }
+        self.check_free(record, name)?;
+        self.move_with_record(directory, record, name)
+    }
+
+    /// Renames a sandbox that has no supervisor, and returns whether this is one. Those of 0.1.0
+    /// are left alone, since they may be another host's.
+    pub fn rename_if_dead(&self, directory: &Directory, name: &str) -> Result<bool> {
+        let operation = || format!("rename {:?}", directory.path);
+        let is_suffixed =
+            directory.path.file_name().is_some_and(|it| it.to_string_lossy().contains('@'));
+        let record = directory.read_record().during(operation)?;
+        let Some(record) = record.filter(|it| is_suffixed && it.info.is_detached) else {
+            return Ok(false);
+        };
+        // This may clear the name, and so cannot be done under the lock.
+        self.check_free(&record, name)?;
+        let Some(_lock) = self.lock_if_dead(directory).during(operation)? else { return Ok(false) };
+        let Some(mut record) = directory.read_record().during(operation)? else { return Ok(false) };
+        self.move_with_record(directory, &mut record, name).map(|()| true)
+    }
+
+    fn check_free(&self, own: &Record, name: &str) -> Result<()> {
+        if own.info.name != name && self.find(name)?.is_some() {
+            return Err(Error::AlreadyExists(name.into()));
+        }
+        Ok(())
+    }
+
+    fn move_with_record(
+        &self,
+        directory: &Directory,
+        record: &mut Record,
+        name: &str,
+    ) -> Result<()> {
+        use rustix::fs::{CWD, RenameFlags, renameat_with};
+        if record.info.name == name {
+            return Ok(());
+        }
+        let (old, new) = (directory.place().ok_or(Error::Stopped(None))?, self.path_of(name));
+        let rename = |from: &Path, to: &Path| {
+            match renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE) {
+                // NFS lacks the flag, but no rename replaces a directory that has anything in it.
+                Err(rustix::io::Errno::INVAL) => fs::rename(from, to),
+                renamed => Ok(renamed?),
+            }
+        };
+        match rename(&old, &new) {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::AlreadyExists | ErrorKind::DirectoryNotEmpty
+                ) =>
+            {
+                return Err(Error::AlreadyExists(name.into()));
+            }
+            renamed => renamed.during(|| format!("rename {:?}", directory.path))?,
+        }
+        let mut renamed = record.clone();
+        renamed.info.name = name.into();
+        directory.write_record(&renamed).inspect_err(|_| drop(rename(&new, &old)))?;
+        *record = renamed;
         Ok(())
     }
 

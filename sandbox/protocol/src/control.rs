@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::channel;
 use crate::error::{Error, Result};
 use crate::manifest::Manifest;
+use crate::settings::Change;
 use crate::snapshot::SnapshotFds;
 use crate::text::Text;
 use crate::wire_error::WireError;
@@ -43,6 +44,15 @@ pub enum Request {
     /// The clone has just been given its identity, so what it has used is what every clone needs.
     /// There is no reply.
     Identified,
+    /// Measure it. The reply is a [`Usage`](crate::usage::Usage).
+    Usage,
+    /// Make all of these changes, or none. The reply is empty.
+    Update(Vec<Change>),
+    /// Give it another name. The reply is empty.
+    Rename {
+        /// The new one.
+        name: String,
+    },
     /// Stop the sandbox and remove it. An empty reply says that its name is free. Without one, as
     /// from 0.1.0, the client waits for the supervisor to exit.
     Remove,

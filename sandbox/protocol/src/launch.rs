@@ -4,7 +4,6 @@
 //! [`Event`]s. A pool passes that socket on, and the new owner first sends a [`Claim`]. All must be
 //! of one release.
 
-use std::net::SocketAddrV4;
 use std::time::Duration;
 
 use calve_arch::cpu::CpuConfig;
@@ -14,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::fd::Fd;
 use crate::manifest::{Defaults, Manifest};
 use crate::record::Record;
+use crate::settings::Settings;
 use crate::snapshot::SnapshotFds;
 use crate::stop::Stop;
 use crate::text::Text;
@@ -37,9 +37,9 @@ pub struct LaunchSpec {
     pub manifest: Manifest,
     /// What the VM is made from.
     pub source: VmSource,
-    /// The host's addresses that are forwarded, each to a port of the guest's.
-    pub published: Vec<(SocketAddrV4, u16)>,
-    /// How long the sandbox may run.
+    /// Its labels, limits, deadline and ports.
+    pub settings: Settings,
+    /// How long the sandbox may run from its start, in place of the deadline in `settings`.
     pub time_to_live: Option<Duration>,
     /// Whether the worker is jailed, and limited by cgroups.
     pub is_jailed: bool,
@@ -79,6 +79,8 @@ pub struct BootSpec {
     pub cpu: CpuConfig,
     /// How the devices reach this kernel.
     pub transports: Transports,
+    /// Whether it gets a balloon, through which it gives its free memory back.
+    pub has_balloon: bool,
 }
 
 /// How devices reach a kernel that lacks the usual drivers, as that of `make defconfig` does.
@@ -125,7 +127,9 @@ pub struct Claim {
     pub name: String,
     /// What its commands get unless they say otherwise.
     pub defaults: Defaults,
-    /// How long it may run from here on.
+    /// Its labels and its deadline. The limits must be those that it has.
+    pub settings: Settings,
+    /// How long it may run from here on, in place of that deadline.
     pub time_to_live: Option<Duration>,
     /// The work that it will do, if that is known.
     pub job: Option<JobId>,

@@ -19,11 +19,13 @@ pub mod launch;
 pub mod manifest;
 mod random;
 pub mod record;
+pub mod settings;
 pub mod snapshot;
 pub mod stop;
 mod subnet;
 mod sync;
 mod text;
+pub mod usage;
 mod wire_error;
 pub mod worker;
 

@@ -10,6 +10,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use crate::manifest::Defaults;
+use crate::settings::Settings;
 use crate::stop::{Stop, StopReason};
 
 /// All that is written down about a sandbox.
@@ -44,6 +45,13 @@ pub struct RecordedInfo {
     pub warnings: Vec<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_from_pool: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ran_out_of_memory: bool,
+    /// The sandbox's directory holds this, because a record cannot be written to a full disk.
+    #[serde(skip)]
+    pub waits_for_space: bool,
+    #[serde(default, skip_serializing_if = "Settings::is_default")]
+    pub settings: Settings,
 }
 
 impl Record {

@@ -66,6 +66,8 @@ pub enum StopReason {
         /// The signal's number.
         signal: i32,
     },
+    /// The host's out-of-memory killer ended the worker.
+    HostOutOfMemory,
     /// The owner closed its socket. One that still listens has given up waiting for the guest.
     OwnerLeft,
     /// A client removed it.
@@ -132,6 +134,7 @@ impl fmt::Display for StopReason {
             Self::VmmKilled { signal } => {
                 return write!(formatter, "its VMM was killed by signal {signal}");
             }
+            Self::HostOutOfMemory => "its VMM was killed for lack of memory on the host",
             Self::OwnerLeft => "its guest did not answer",
             Self::Removed => "it was removed",
             Self::Expired => "its time to live has passed",

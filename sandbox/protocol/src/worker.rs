@@ -14,7 +14,9 @@ use serde::{Deserialize, Serialize};
 use crate::control::SnapshotCost;
 use crate::error::{During, Result};
 use crate::fd::Fd;
+use crate::settings::Limits;
 use crate::snapshot::MemoryFds;
+use crate::usage::Traffic;
 use crate::wire_error::WireError;
 
 const DUPLICATING: &str = "duplicate the fd of a snapshot's file";
@@ -30,9 +32,16 @@ pub enum Task {
     LogMain {
         /// A pipe for its standard output and error.
         output: Fd,
-        /// A pipe for one byte, its exit code.
+        /// A pipe for two bytes: its exit code, and 1 if the guest killed it for lack of memory.
         exit_code: Fd,
     },
+    /// Say what has passed through the devices. The answer is [`Event::Traffic`].
+    CountTraffic,
+    /// Give the devices these rates. The answer is [`Event::Limited`].
+    LimitRates(Limits),
+    /// Try the writes again that found the host's disk full, and keep the guest paused while any is
+    /// left. The answer is [`Event::Retried`].
+    RetryWrites,
 }
 
 /// A snapshot's [`SnapshotFiles`], on their way to the worker that fills them.
@@ -112,6 +121,15 @@ pub enum Event {
     },
     /// It is relaying the main process.
     Logging,
+    /// What has passed through the devices.
+    Traffic(Traffic),
+    /// The devices have their new rates.
+    Limited,
+    /// It has tried the writes again.
+    Retried {
+        /// Whether any is left.
+        waits_for_space: bool,
+    },
     /// The task failed.
     Failed(WireError),
 }

@@ -9,6 +9,7 @@
 
 mod console_jail;
 mod file_servers;
+mod full_disk;
 mod gdb_socket;
 mod learning;
 mod lease;
@@ -22,6 +23,8 @@ mod running;
 mod saving;
 mod setup;
 mod socket_name;
+mod update;
+mod usage;
 mod users;
 mod watch;
 mod worker;

@@ -13,10 +13,10 @@ pub struct Limits(cgroup::Limits);
 impl Limits {
     /// Those for a guest of this size, with up to one disk.
     pub fn new(vcpus: u8, memory_mib: u64) -> Self {
-        let (vcpus, ram) = (u64::from(vcpus), memory_mib.saturating_mul(1 << 20));
-        // Page tables, the VMM and some disk cache come on top of RAM, and the devices get a CPU.
+        let ram = memory_mib.saturating_mul(1 << 20);
+        // Page tables, the VMM and some disk cache come on top of RAM.
         let memory_bytes = ram.saturating_add(ram / 16).saturating_add(128 << 20);
-        Self(cgroup::Limits { memory_bytes, cpus: vcpus + 1, threads: vcpus + 32 })
+        Self(cgroup::Limits { memory_bytes, cpus: max_cpus(vcpus), threads: u64::from(vcpus) + 32 })
     }
 
     /// Allows for the threads of a further disk.
@@ -41,6 +41,11 @@ impl Limits {
         warnings.extend(parents.shortfall().map(ToString::to_string));
         Ok(parents.plan(&format!("calve-{name}-{}", random_hex(4)?), self.0))
     }
+}
+
+/// The devices get a CPU too.
+pub(crate) fn max_cpus(vcpus: u8) -> u64 {
+    u64::from(vcpus) + 1
 }
 
 /// Raises the memory limit if a snapshot's files are at a `place` that is held in RAM.

@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use calve_home::LogFiles;
 use calve_protocol::control::{Reply, Request};
+use calve_protocol::record::Record;
 use calve_protocol::worker::{Event, Task};
 use calve_protocol::{During, Error, Fd, Result, channel, lock};
 use serde::Serialize;
 
 use crate::logs::LogWriter;
 use crate::running::Running;
-use crate::saving;
+use crate::{full_disk, saving, update, usage};
 
 /// How long a client may take to send its request.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -52,6 +53,9 @@ pub(crate) fn carry_out<'s>(
             reply(client, saving::record_working_set(running, &snapshot.to_path_buf()))
         }
         Request::Detach => reply(client, detach(running, scope)),
+        Request::Usage => reply(client, usage::measure(running)),
+        Request::Update(changes) => reply(client, update::update(running, &changes)),
+        Request::Rename { name } => reply(client, update::rename(running, &name)),
         Request::Identified | Request::Remove => unreachable!("the main loop serves these itself"),
     };
 }
@@ -66,9 +70,10 @@ fn detach<'s>(running: &'s Running<'_>, scope: &'s Scope<'s, '_>) -> Result<()> 
     let (mut exit_code, exit_code_writer) = io::pipe().during(|| "create a pipe")?;
     let log_main = move || {
         io::copy(&mut output, &mut LogWriter::new(running.directory, LogFiles::OUTPUT)).ok()?;
-        let mut byte = [0];
-        exit_code.read_exact(&mut byte).ok()?;
-        running.update_record(|record| record.info.exit_code = Some(byte[0].into())).ok()
+        let mut end = [0; 2];
+        exit_code.read_exact(&mut end).ok()?;
+        record_exit(running, end[0].into(), end[1] == 1);
+        Some(())
     };
     thread::Builder::new().spawn_scoped(scope, log_main).during(|| "start a thread")?;
     let task =
@@ -77,6 +82,17 @@ fn detach<'s>(running: &'s Running<'_>, scope: &'s Scope<'s, '_>) -> Result<()> 
         Event::Logging => running.update_record(|record| record.info.is_detached = true),
         _ => Err(Error::UnexpectedAnswer),
     }
+}
+
+/// The host's disk may be full, and nothing else knows the exit code.
+fn record_exit(running: &Running<'_>, exit_code: i32, ran_out_of_memory: bool) {
+    let change = |record: &mut Record| {
+        (record.info.exit_code, record.info.ran_out_of_memory) =
+            (Some(exit_code), ran_out_of_memory);
+    };
+    while running.update_record(change).is_err()
+        && !running.worker.exits_within(full_disk::RETRY_INTERVAL)
+    {}
 }
 
 fn reply<T: Serialize>(client: &UnixStream, result: Result<T>) -> io::Result<()> {

@@ -4,11 +4,11 @@ use std::fs::File;
 use std::io::PipeReader;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Mutex, MutexGuard};
-use std::time::Instant;
 
 use calve_home::Directory;
 use calve_protocol::manifest::Manifest;
 use calve_protocol::record::Record;
+use calve_protocol::usage::Traffic;
 use calve_protocol::worker::{Event, Task};
 use calve_protocol::{Error, Fd, Result, channel, lock};
 use calve_snapshot::memory::Image;
@@ -32,8 +32,12 @@ pub(crate) struct Running<'a> {
     pub(crate) shows_console: bool,
     /// Where clients connect.
     pub(crate) control: UnixListener,
-    /// When its time to live has passed.
-    pub(crate) deadline: Option<Instant>,
+    /// What the worker last said has passed through the devices.
+    pub(crate) traffic: Mutex<Traffic>,
+    /// The file that takes the writes to the root disk.
+    pub(crate) overlay: Option<File>,
+    /// Becomes readable when the host has no space for those writes.
+    pub(crate) disk_full: Option<PipeReader>,
     /// The base of the root disk.
     pub(crate) disk_base: Option<File>,
     /// A clone's RAM as its snapshot has it.

@@ -5,7 +5,7 @@ use std::io::{self, PipeReader};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::sync::Mutex;
-use std::time::{Instant, SystemTime};
+use std::time::SystemTime;
 
 use calve_home::{Directory, Registry};
 use calve_jailer::cgroup::Plan;
@@ -22,10 +22,10 @@ use crate::learning::{self, Learner};
 use crate::lease::Slot;
 use crate::limits::Limits;
 use crate::passt::Passt;
-use crate::pooled;
 use crate::running::{Running, Services};
 use crate::users::User;
 use crate::worker::WorkerProcess;
+use crate::{pooled, update};
 
 /// The other ends of the pipes and sockets in [`VmFds`].
 struct SupervisorFds {
@@ -33,6 +33,8 @@ struct SupervisorFds {
     exit: UnixStream,
     console: PipeReader,
     shares: Vec<UnixStream>,
+    overlay: Option<File>,
+    disk_full: Option<PipeReader>,
 }
 
 /// Starts the sandbox, and tells its owner. Even if it fails, `cgroup_paths` has the cgroups that
@@ -60,11 +62,17 @@ pub(crate) fn start<'a>(
     let mut record = first_record(&spec, subnet, &user, warnings, cgroup_paths);
     directory.write_record(&record)?;
     let cgroups = cgroups.create(&mut record.info.warnings)?;
+    let limits = spec.settings.limits;
+    if limits.cpus.is_some() {
+        update::limit_cpu(cgroup_paths, spec.manifest.vcpus, limits.cpus)?;
+    }
 
     let (gdb_socket, debug) = open_debug_fds(&mut spec)?;
     let user_subnet = subnet.filter(|_| spec.manifest.network == NetworkKind::User);
-    let (passt, passt_socket) =
-        user_subnet.map(|subnet| Passt::start(subnet, &spec.published)).transpose()?.unzip();
+    let (passt, passt_socket) = user_subnet
+        .map(|subnet| Passt::start(subnet, &spec.settings.published))
+        .transpose()?
+        .unzip();
     let (learner, learning_fds) = match &spec.source {
         VmSource::Boot(_) => None,
         VmSource::Restore(restore) => Learner::new(restore, spec.manifest.memory_mib),
@@ -85,6 +93,7 @@ pub(crate) fn start<'a>(
         source,
         fds,
         subnet,
+        limits,
         is_jailed,
         user: user.in_jail(),
         cgroups,
@@ -102,10 +111,13 @@ pub(crate) fn start<'a>(
         record.info.name = claim.name;
         (record.info.started, record.info.is_from_pool) = (SystemTime::now(), true);
         (record.defaults, manifest.defaults) = (claim.defaults.clone(), claim.defaults);
-        time_to_live = claim.time_to_live;
+        (record.info.settings, time_to_live) = (claim.settings, claim.time_to_live);
         if let Some(learner) = &mut learner {
             learner.job = claim.job;
         }
+    }
+    if time_to_live.is_some() {
+        record.info.settings.set_time_to_live(time_to_live);
     }
     directory.write_record(&record)?;
     announce(owner, &record, directory, learner.as_ref().is_some_and(|it| it.learns_start))?;
@@ -121,7 +133,9 @@ pub(crate) fn start<'a>(
         console: own.console,
         shows_console: spec.shows_console,
         control,
-        deadline: time_to_live.and_then(|time| Instant::now().checked_add(time)),
+        traffic: Mutex::default(),
+        overlay: own.overlay,
+        disk_full: own.disk_full,
         disk_base,
         image,
         learner,
@@ -167,6 +181,9 @@ fn first_record(
         uid: user.host_uid(),
         warnings,
         is_from_pool: false,
+        ran_out_of_memory: false,
+        waits_for_space: false,
+        settings: spec.settings.clone(),
     };
     Record::new(info, spec.manifest.defaults.clone(), cgroups.into())
 }
@@ -197,6 +214,8 @@ fn create_fds(
     // With no name it cannot be left behind, and is never synced.
     let overlay =
         manifest.has_disk.then(|| tempfile::tempfile_in(directory.file("."))).transpose()?;
+    let own_overlay = overlay.as_ref().map(File::try_clone).transpose()?;
+    let (own_disk_full, disk_full) = manifest.has_disk.then(io::pipe).transpose()?.unzip();
     let vsock = UnixListener::bind(directory.file(Directory::STARTING_AGENT))?;
     Ok((
         VmFds {
@@ -205,13 +224,21 @@ fn create_fds(
             console,
             vsock,
             overlay,
+            disk_full,
             passt,
             shares,
             working_set,
             layout,
             debug,
         },
-        SupervisorFds { tasks, exit: own_exit, console: console_reader, shares: servers },
+        SupervisorFds {
+            tasks,
+            exit: own_exit,
+            console: console_reader,
+            shares: servers,
+            overlay: own_overlay,
+            disk_full: own_disk_full,
+        },
     ))
 }
 

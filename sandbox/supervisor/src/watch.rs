@@ -6,7 +6,8 @@ use std::os::unix::net::UnixStream;
 use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
 
-use calve_home::LogFiles;
+use calve_home::{LogFiles, Registry};
+use calve_jailer::cgroup;
 use calve_protocol::control::{Reply, Request};
 use calve_protocol::launch::Event;
 use calve_protocol::stop::{Stop, StopReason};
@@ -15,8 +16,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::learning::Learner;
 use crate::logs::LogWriter;
-use crate::requests;
 use crate::running::{Running, Services};
+use crate::{full_disk, requests};
 
 /// How often to check that the sandbox's directory is still there. Inotify would allow a user only
 /// 128 sandboxes, and does not see what another host does.
@@ -80,6 +81,12 @@ fn answer_first(
         stop.console = printable(console.tail());
         recorded_reason = StopReason::Removed;
     }
+    if recorded_reason == StopReason::Expired
+        && running.is_detached()
+        && let Ok(registry) = Registry::of(running.directory)
+    {
+        registry.expired().add(running.record().clone());
+    }
     // If this process is killed from here on, the next sweep finishes its work.
     let is_recorded = running.update_record(|record| {
         record.info.is_detached = false;
@@ -97,7 +104,12 @@ fn answer_first(
 }
 
 fn record_workers_exit(running: &Running<'_>, console: &mut LogWriter<'_>) -> End {
-    let mut stop = Stop::from(running.worker.end());
+    let mut reason = running.worker.end();
+    let was_killed = reason == StopReason::VmmKilled { signal: libc::SIGKILL };
+    if was_killed && cgroup::has_oom_kill(&running.record().cgroups) {
+        reason = StopReason::HostOutOfMemory;
+    }
+    let mut stop = Stop::from(reason);
     while copy_console(running, console) {}
     stop.console = printable(console.tail());
     // A signal handler has written its own line.
@@ -120,9 +132,11 @@ fn serve<'s>(
 ) -> Option<Removal> {
     let unasked = |reason| Some(Removal { reason, client: None });
     let mut next_check = Instant::now() + CHECK_INTERVAL;
+    // Until it is needed, it has no thread of its own.
+    let mut disk_full = running.disk_full.as_ref();
     loop {
-        let now = Instant::now();
-        if running.deadline.is_some_and(|deadline| deadline <= now) {
+        let (now, time_left) = (Instant::now(), running.record().info.settings.time_left());
+        if time_left == Some(Duration::ZERO) {
             return unasked(StopReason::Expired);
         }
         if next_check <= now {
@@ -131,19 +145,20 @@ fn serve<'s>(
             }
             next_check = now + CHECK_INTERVAL;
         }
-        let timeout = running.deadline.map_or(next_check, |it| it.min(next_check)) - now;
+        let timeout = time_left.unwrap_or(Duration::MAX).min(next_check - now);
 
         let fds = [
             running.worker.pidfd(),
             running.console.as_fd(),
             running.control.as_fd(),
+            disk_full.map_or(running.worker.pidfd(), AsFd::as_fd),
             owner.as_fd(),
         ];
         let mut polled = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         // A detached sandbox has no owner.
         let count = polled.len() - usize::from(running.is_detached());
         let _ = poll(&mut polled[..count], Timespec::try_from(timeout).ok().as_ref());
-        let [has_exited, has_output, has_client, has_owner_left] =
+        let [has_exited, has_output, has_client, is_disk_full, has_owner_left] =
             polled.map(|fd| !fd.revents().is_empty());
 
         if has_exited || has_output && !copy_console(running, console) {
@@ -152,6 +167,10 @@ fn serve<'s>(
         // It may have been detached during the wait.
         if has_owner_left && !running.is_detached() {
             return unasked(StopReason::OwnerLeft);
+        }
+        if is_disk_full && let Some(pipe) = disk_full.take() {
+            // Without this thread the guest is not paused, but its writes still wait.
+            let _ = thread::Builder::new().spawn_scoped(scope, || full_disk::serve(running, pipe));
         }
         if has_client && let Some((request, client)) = requests::accept(&running.control) {
             match request {

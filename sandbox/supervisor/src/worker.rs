@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use calve_protocol::stop::{StopReason, WorkerExit};
 use calve_protocol::{During, Result, channel};
 use calve_worker::Worker;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, WaitOptions};
 
@@ -38,6 +39,12 @@ impl WorkerProcess {
     /// It becomes readable when the worker has exited.
     pub(crate) fn pidfd(&self) -> BorrowedFd<'_> {
         self.pidfd.as_fd()
+    }
+
+    /// Waits for this long, unless it exits sooner.
+    pub(crate) fn exits_within(&self, time: Duration) -> bool {
+        let timeout = Timespec::try_from(time).ok();
+        poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], timeout.as_ref()) == Ok(1)
     }
 
     /// Stops all its threads, which it cannot refuse, and returns whether they have stopped.

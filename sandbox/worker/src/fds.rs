@@ -20,6 +20,8 @@ pub struct VmFds {
     pub vsock: UnixListener,
     /// Takes the guest's writes to its root disk.
     pub overlay: Option<File>,
+    /// Takes a byte when the host has no space for those writes.
+    pub disk_full: Option<PipeWriter>,
     /// Carries the frames of the user network.
     pub passt: Option<UnixStream>,
     /// Leads to the file server of each share, in the manifest's order.
@@ -40,6 +42,7 @@ impl VmFds {
             console,
             vsock,
             overlay,
+            disk_full,
             passt,
             shares,
             working_set,
@@ -48,6 +51,7 @@ impl VmFds {
         } = self;
         let mut all = vec![supervisor.as_fd(), exit.as_fd(), console.as_fd(), vsock.as_fd()];
         all.extend(overlay.iter().chain(working_set).map(AsFd::as_fd));
+        all.extend(disk_full.iter().map(AsFd::as_fd));
         all.extend(passt.iter().chain(shares).chain(layout).map(AsFd::as_fd));
         all.extend(debug.gdb.iter().map(|gdb| gdb.listener.as_fd()));
         all.extend(debug.exit_trace.iter().map(AsFd::as_fd));

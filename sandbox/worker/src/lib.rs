@@ -15,6 +15,7 @@ mod process;
 mod save;
 mod tap;
 mod tasks;
+mod usage;
 mod vm;
 
 pub use calve_vm::{DebugFds, GdbListener};

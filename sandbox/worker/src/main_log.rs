@@ -8,7 +8,7 @@ use std::process::ExitStatus;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use calve_agent::{Agent, Event};
+use calve_agent::{Agent, Event, ExitCause};
 use calve_protocol::stop::exit_code;
 use calve_protocol::{During, Fd, Result};
 
@@ -47,7 +47,8 @@ fn relay(agent: &Agent, output: &Fd, code: &Fd) -> Option<()> {
             Event::Stdout(bytes) | Event::Stderr(bytes) => output.file().write_all(&bytes).ok()?,
             Event::Exit(status) => {
                 let byte = exit_code(ExitStatus::from_raw(status)) as u8;
-                return code.file().write_all(&[byte]).ok();
+                let ran_out_of_memory = main.exit_cause() == Some(ExitCause::OutOfMemory);
+                return code.file().write_all(&[byte, ran_out_of_memory.into()]).ok();
             }
         }
     }

@@ -7,6 +7,7 @@ use calve_jailer::{Cgroup, seccomp};
 use calve_memory::{Stream, Userfault};
 use calve_protocol::launch::{RestoreSpec, VmSource};
 use calve_protocol::manifest::{Manifest, NetworkKind};
+use calve_protocol::settings::Limits;
 use calve_protocol::stop::WorkerExit;
 use calve_protocol::worker::JailUser;
 use calve_protocol::{During, Error, Result, Subnet, WireError};
@@ -16,7 +17,7 @@ use rustix::process::{self, Pid, Signal};
 use crate::exit::{self, exit};
 use crate::fds::VmFds;
 use crate::vm::{self, Resources};
-use crate::{clone, jail, tap, tasks};
+use crate::{clone, jail, tap, tasks, usage};
 
 /// All that a worker is given.
 #[derive(Debug)]
@@ -29,6 +30,8 @@ pub struct Worker<'a> {
     pub fds: VmFds,
     /// The guest's network, if it has one.
     pub subnet: Option<Subnet>,
+    /// The rates of its devices.
+    pub limits: Limits,
     /// Whether it enters a jail. Without one it has only its seccomp filter.
     pub is_jailed: bool,
     /// Whom it runs as.
@@ -50,7 +53,8 @@ impl Worker<'_> {
 
     fn run_vm(self) -> Result<Exit> {
         let closed = self.close_other_fds();
-        let Self { manifest, source, fds, subnet, is_jailed, user, cgroups, supervisor } = self;
+        let Self { manifest, source, fds, subnet, limits, is_jailed, user, cgroups, supervisor } =
+            self;
         exit::report_to(fds.exit);
         closed?;
         log::trace!("VMM forked");
@@ -100,6 +104,10 @@ impl Worker<'_> {
         drop(host);
         if let Some(socket) = layout {
             clone::send_layout(&machine, &socket);
+        }
+        usage::limit_rates(&mut machine, limits)?;
+        if let Some(alarm) = fds.disk_full {
+            machine.hold_writes_when_full(alarm);
         }
         machine.resume()?;
         let end = tasks::serve(&mut machine, fds.supervisor);

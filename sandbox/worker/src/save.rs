@@ -22,6 +22,8 @@ pub(crate) fn save(
     task: SaveTask,
     supervisor: &Arc<UnixStream>,
 ) -> Result<Event> {
+    // Such a guest is paused, and would not answer.
+    machine.check_has_space()?;
     let files = task.into_files()?;
     let (saved, freezer) = with_agent(machine, supervisor, |machine, agent| {
         let mut freezer = Freezer::new(agent);

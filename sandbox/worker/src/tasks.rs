@@ -11,11 +11,13 @@ use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::main_log::MainLog;
 use crate::save::save;
+use crate::usage::{self, SpaceWait};
 
 /// Carries out tasks until the VM ends, and returns why it did.
 pub(crate) fn serve(machine: &mut Machine, supervisor: UnixStream) -> Result<Exit> {
     let supervisor = Arc::new(supervisor);
     let mut main_log: Option<MainLog> = None;
+    let mut space_wait = SpaceWait::default();
     loop {
         let mut polled = [supervisor.as_fd(), machine.exit_fd()]
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
@@ -32,6 +34,11 @@ pub(crate) fn serve(machine: &mut Machine, supervisor: UnixStream) -> Result<Exi
         let task = channel::receive(&supervisor).during(|| "receive a task")?;
         let outcome = match task {
             Task::Save(task) => save(machine, task, &supervisor),
+            Task::CountTraffic => Ok(Event::Traffic(usage::count_traffic(machine))),
+            Task::LimitRates(limits) => {
+                usage::limit_rates(machine, limits).map(|()| Event::Limited)
+            }
+            Task::RetryWrites => space_wait.retry(machine),
             Task::WorkingSet => working_set(machine),
             Task::LogMain { output, exit_code } => MainLog::start(&supervisor, output, exit_code)
                 .map(|log| {

@@ -11,8 +11,8 @@ use calve_protocol::manifest::{INTERFACE, Manifest, ROOT_DRIVE, Share};
 use calve_protocol::{During, Fd, Result};
 use calve_snapshot::directory;
 use calve_vm::{
-    BootConfig, DebugFds, Device, DeviceConfig, DiskFiles, DriveConfig, Link, NetConfig, OpenFile,
-    Overlay, Resource, Snapshot, Source, VmConfig, VsockConfig, VsockSocket,
+    BalloonConfig, BootConfig, DebugFds, Device, DeviceConfig, DiskFiles, DriveConfig, Link,
+    NetConfig, OpenFile, Overlay, Resource, Snapshot, Source, VmConfig, VsockConfig, VsockSocket,
 };
 
 /// The files and sockets behind the VM's devices.
@@ -33,6 +33,7 @@ pub(crate) fn describe(
 ) -> Result<VmConfig> {
     let mut vsock = VsockConfig::default();
     let disks = stream.as_ref().map(Stream::disks);
+    let has_new_balloon = matches!(&source, VmSource::Boot(spec) if spec.has_balloon);
     let (source, base, layer) = match source {
         VmSource::Boot(mut spec) => {
             vsock.is_over_console = spec.transports.has_vsock_over_console;
@@ -64,6 +65,12 @@ pub(crate) fn describe(
             if share.is_virtio_fs { ShareProtocol::VirtioFs } else { ShareProtocol::NineP };
         let config = DeviceConfig::Share(Share::mount_tag(index), protocol);
         vm.devices.push(Device { config, resource: Resource::FileServer(server) });
+    }
+    if has_new_balloon {
+        let mut balloon = BalloonConfig::default();
+        balloon.free_page_reporting = true;
+        vm.devices
+            .push(Device { config: DeviceConfig::Balloon(balloon), resource: Resource::None });
     }
     Ok(vm)
 }

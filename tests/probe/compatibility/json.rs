@@ -10,14 +10,14 @@ use calve_tests::workspace::Workspace;
 use super::{assert_is_as_recorded, commands};
 
 /// Objects whose keys are data.
-const MAPS: [&str; 1] = [".details"];
+const MAPS: [&str; 2] = [".details", ".labels"];
 
 /// Between them, each command's runs give every type that the probe guest can bring about.
-const RUNS: [(&str, &str); 10] = [
+const RUNS: [(&str, &str); 12] = [
     (
         "calve clone",
         "calve clone snap --json -- ping; calve clone snap --json -d
-        ! calve clone foreign --json -- ping",
+        ! calve clone foreign --json -- ping; echo a | calve clone snap --json --inputs - -- ping",
     ),
     ("calve cpu", "calve cpu --json; calve cpu poor.cpu --json"),
     ("calve demo", "calve demo -n 1 --json"),
@@ -34,12 +34,14 @@ const RUNS: [(&str, &str); 10] = [
     ),
     ("calve prune", "calve prune --json"),
     ("calve ps", "calve ps --json"),
+    ("calve stats", "calve stats --json; calve stats --json --interval 1ms"),
     ("calve store gc", "calve push snap file://$PWD/a/x >&2; calve store gc file://$PWD/a --json"),
     (
         "calve store ls",
         "calve push snap file://$PWD/b/x >&2; sed s/:1,/:2,/ b/x >b/newer
         calve store ls file://$PWD/b --json",
     ),
+    ("calve wait", "! calve wait stopped --json"),
 ];
 
 /// The probe guest has no files or processes, so the tests in `tests/linux` compare all these keys.
@@ -94,6 +96,7 @@ impl Shape {
 fn populated_workspace() -> Result<Workspace> {
     let workspace = Workspace::with_snapshot()?;
     workspace.sh("calve run -d --name tapped --kernel probe --mem 32M --net tap
+        calve update tapped --ttl 1h --label a=b --disk-rate 1G --disk-iops 9999 --net-rate 1G
         calve clone snap -d --name stopped
         calve snapshot stopped -o diff --parent snap; calve record diff -- ping
         ! calve exec stopped -- poweroff

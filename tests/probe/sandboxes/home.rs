@@ -62,7 +62,9 @@ fn each_host_keeps_to_its_own_sandboxes() -> Result<()> {
         // The hardest case: a host that was made from the same image, and has the same name.
         mount_bind(second.scratch.file("boot_id", "another-boot")?, BOOT_ID)?;
         assert_eq!(second.sh("calve ps --json")?, "[]");
-        second.sh("calve clone snap -d --name a; calve clone snap -d --name b; calve rm --all")?;
+        second.sh(
+            "calve clone snap -d --name a; calve clone snap -d --name b; calve rm --all --wait",
+        )?;
         Ok(())
     })?;
     assert_eq!(second.sh(list)?, before);

@@ -1,5 +1,6 @@
 //! Sandboxes of the probe guest, which stands in for the agent.
 
+mod batches;
 mod caches;
 mod cgroups;
 mod chains;
@@ -12,8 +13,10 @@ mod kills;
 mod library;
 mod pools;
 mod races;
+mod settings;
 mod teardown;
 mod tmpfs;
+mod usage;
 mod working_sets;
 
 /// What the probe guest prints for `sum 4` in `Workspace::with_snapshot`'s snapshot.

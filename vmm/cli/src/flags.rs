@@ -14,6 +14,7 @@ use clap::builder::{PathBufValueParser, TypedValueParser};
 
 use crate::foreground::TimeLimit;
 use crate::help;
+use crate::limit_flags::{LimitFlags, OrNone, parse_ttl};
 use crate::placeholder::numbered;
 use crate::process::OWN_PROGRAM;
 use calve_store::units::parse_duration;
@@ -106,9 +107,9 @@ pub(crate) struct SandboxFlags {
     /// The sandbox's name and hostname [default: a random one]
     #[arg(long)]
     pub(crate) name: Option<String>,
-    /// Remove the sandbox after this long, such as 10m or 2h
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
-    ttl: Option<Duration>,
+    /// Remove the sandbox after this long, such as 10m or 2h [default: none, or for a fork when its parent expires]
+    #[arg(long, value_name = "TIME", value_parser = parse_ttl)]
+    ttl: Option<OrNone<Duration>>,
     /// Run the VMM as your user, confined only by its seccomp filter
     #[arg(long)]
     pub(crate) no_jail: bool,
@@ -124,6 +125,8 @@ pub(crate) struct SandboxFlags {
     /// Register the sandbox with the `calve reap` that reads this pipe, before detaching it
     #[arg(long, hide = true, requires = "detach")]
     reaper: Option<PathBuf>,
+    #[command(flatten)]
+    limits: LimitFlags,
     #[command(flatten)]
     pub(crate) debug: crate::debug_flags::DebugFlags,
 }
@@ -157,6 +160,7 @@ impl SandboxFlags {
             && self.publish.is_empty()
             && self.share.is_empty()
             && self.ttl.is_none()
+            && self.limits.is_empty()
     }
 
     pub(crate) fn detach(&self, sandbox: Sandbox) -> Result<Info> {
@@ -196,9 +200,12 @@ impl SandboxFlags {
         if let Some(name) = &self.name {
             builder = builder.name(text(name));
         }
-        if let Some(ttl) = self.ttl {
-            builder = builder.time_to_live(ttl);
-        }
+        builder = match self.ttl {
+            Some(OrNone(Some(ttl))) => builder.time_to_live(ttl),
+            Some(OrNone(None)) => builder.without_deadline(),
+            None => builder,
+        };
+        builder = self.limits.apply(clone, builder);
         if let Some(directory) = &command.workdir {
             builder = builder.current_dir(directory);
         }

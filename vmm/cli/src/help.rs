@@ -8,14 +8,22 @@ use clap::builder::StyledStr;
 pub(crate) const BOOT: &str = "What to boot";
 pub(crate) const MACHINE: &str = "Machine";
 pub(crate) const CLONES: &str = "Clones";
+pub(crate) const BATCHES: &str = "Batches";
 pub(crate) const COMMAND: &str = "Command";
 pub(crate) const SANDBOX: &str = "Sandbox";
 pub(crate) const CONNECTIONS: &str = "Network and shared directories";
+pub(crate) const LIMITS: &str = "Limits and labels";
 pub(crate) const DEBUGGING: &str = "Debugging";
 
 /// Every subcommand that is not hidden, under its heading.
 const GROUPS: [(&str, &[&str]); 4] = [
-    ("Sandbox commands", &["run", "exec", "process", "cp", "fs", "ps", "logs", "rm"]),
+    (
+        "Sandbox commands",
+        &[
+            "run", "exec", "process", "cp", "fs", "ps", "stats", "logs", "wait", "update",
+            "rename", "rm",
+        ],
+    ),
     (
         "Snapshot and clone commands",
         &["snapshot", "clone", "fork", "pool", "record", "push", "pull", "store"],

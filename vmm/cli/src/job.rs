@@ -8,7 +8,7 @@ use crate::help;
 
 #[derive(clap::Args)]
 pub(crate) struct JobFlag {
-    /// Learn and prefetch one working set for all clones with this name [default: one for each command and input]
+    /// Learn and prefetch one working set for all clones with this name [default: one for each command and --input]
     #[arg(long, help_heading = help::CLONES, value_name = "NAME")]
     pub(crate) job: Option<OsString>,
 }

@@ -13,15 +13,18 @@
 
 mod commands;
 mod debug_flags;
+mod describe;
 mod flags;
 mod foreground;
 mod help;
 mod job;
+mod limit_flags;
 mod output;
 mod placeholder;
 mod process;
 mod progress;
 mod seccomp;
+mod semaphore;
 mod share;
 mod signals;
 mod startup;

@@ -8,6 +8,8 @@ use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, set_parent_process_death_signal};
 
+use crate::output::status_line::make_way;
+
 /// This program, even if its file has been replaced since it started.
 pub(crate) const OWN_PROGRAM: &str = "/proc/self/exe";
 
@@ -40,7 +42,8 @@ fn includes_its_cause(error: &(dyn std::error::Error + 'static)) -> bool {
 
 /// Prints one line, in one write. A closed standard error is no reason to stop.
 pub(crate) fn report(message: impl Display) {
-    let _ = std::io::stderr().write_all(format!("calve: {message:#}\n").as_bytes());
+    let line = format!("calve: {message:#}\n");
+    let _ = make_way(rustix::stdio::stderr(), || std::io::stderr().write_all(line.as_bytes()));
 }
 
 /// As [`report`], but gives up if standard error is full: a stalled reader must not delay a

@@ -1,15 +1,17 @@
 //! A progress line on the terminal, for slow operations.
 
-use std::io::{IsTerminal, Write, stderr};
+use std::io::{IsTerminal, stderr};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use calve_sandbox::{Phase, Progress};
 
+use crate::output::status_line::StatusLine;
+
 /// How often the line is redrawn. Work that ends sooner shows nothing.
 const INTERVAL: Duration = Duration::from_millis(250);
-const CLEAR_LINE: &str = "\r\x1b[K";
+const BAR_WIDTH: u32 = 20;
 
 /// Shows `label` on standard error while `work` runs. `work` gets a callback to change the label.
 pub(crate) fn show<T>(label: &str, work: impl FnOnce(&(dyn Fn(String) + Sync)) -> T) -> T {
@@ -20,21 +22,22 @@ pub(crate) fn show<T>(label: &str, work: impl FnOnce(&(dyn Fn(String) + Sync)) -
     let lock = || label.lock().unwrap_or_else(PoisonError::into_inner);
     std::thread::scope(|scope| {
         let (_is_working, has_ended) = channel::<()>();
+        let line = StatusLine::new();
         scope.spawn(move || {
-            let mut leftover = "";
             while has_ended.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                let _ = write!(
-                    stderr(),
-                    "{CLEAR_LINE}calve: {} ({} s)",
-                    lock(),
-                    started.elapsed().as_secs()
-                );
-                leftover = CLEAR_LINE;
+                let text = format!("calve: {} ({} s)", lock(), started.elapsed().as_secs());
+                line.draw(&text);
             }
-            let _ = write!(stderr(), "{leftover}");
         });
         work(&|new| *lock() = new)
     })
+}
+
+/// The label for a batch of which `done` clones have ended.
+pub(crate) fn bar(done: u32, failed: u32, total: u32) -> String {
+    let (filled, width) = ("#".repeat((done * BAR_WIDTH / total) as usize), BAR_WIDTH as usize);
+    let failures = if failed > 0 { format!(", {failed} failed") } else { String::new() };
+    format!("[{filled:-<width$}] {done} of {total}{failures}")
 }
 
 /// The label for a sandbox that is on its way to starting.

@@ -48,6 +48,14 @@ pub(crate) fn of_exit(exit: &Exit) -> u8 {
     }
 }
 
+/// The status for a VM that ended before its command did.
+pub(crate) fn of_exit_during_command(exit: &Exit) -> u8 {
+    match exit {
+        Exit::PowerOff => POWERED_OFF_DURING_COMMAND,
+        exit => of_exit(exit),
+    }
+}
+
 /// The reader of calve's output has closed the pipe, as in `calve exec ... | head`.
 #[derive(Debug)]
 pub(crate) struct BrokenPipe;
@@ -125,8 +133,7 @@ pub(crate) fn report_error(error: &anyhow::Error) {
 /// The status for a subcommand that was to run a command in a guest, and failed.
 pub(crate) fn of_run_error(error: &anyhow::Error) -> u8 {
     match error.downcast_ref() {
-        Some(GuestEnded { exit: Exit::PowerOff, .. }) => POWERED_OFF_DURING_COMMAND,
-        Some(GuestEnded { exit, .. }) => of_exit(exit),
+        Some(GuestEnded { exit, .. }) => of_exit_during_command(exit),
         _ => of_error(error),
     }
 }

@@ -1,9 +1,11 @@
 //! The block device. Reads from the host's cache are served at once, and the rest by threads.
 
+mod held;
 mod request;
 mod workers;
 
 use std::ffi::OsString;
+use std::io::PipeWriter;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -18,6 +20,7 @@ use virtio_bindings::virtio_blk::{
 };
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
+use self::held::Held;
 use self::request::{Failure, Finished, MAX_RANGE_SECTORS, MAX_RANGES, Request, SECTOR_SIZE};
 use self::workers::Workers;
 use super::limiter::{Limiter, SavedLimiter};
@@ -36,6 +39,8 @@ pub struct Block {
     size: u64,
     limiter: Limiter,
     workers: Workers,
+    /// Without it, a request fails if the host's disk is full.
+    held: Option<Held>,
     /// A driver that turns down the offer of flush expects every write to be durable.
     writes_through: bool,
     failures: LogLimit,
@@ -108,6 +113,7 @@ impl Block {
             config,
             captured,
             workers: Workers::default(),
+            held: None,
             writes_through: false,
             failures: LogLimit::default(),
             counters: DeviceCounters::default(),
@@ -152,7 +158,39 @@ impl Block {
         self.captured = Some(layer);
     }
 
+    /// Holds back the requests that find the host's disk full, and all after them, until there is
+    /// space. It then writes a byte to `alarm`, once between two calls of [`Self::waits_for_space`].
+    pub fn hold_when_full(&mut self, alarm: Arc<PipeWriter>) {
+        self.held = Some(Held::new(alarm));
+    }
+
+    /// Whether it is holding requests back. It must not be saved while it is.
+    pub fn waits_for_space(&mut self) -> bool {
+        self.held.iter_mut().for_each(Held::rearm);
+        self.time_to_retry().is_some()
+    }
+
+    /// Starts the requests again that it has held back.
+    pub fn retry_held(&mut self) {
+        for chain in self.held.iter_mut().flat_map(Held::take) {
+            // It was parsed before, and only its lengths can make that fail.
+            if let Ok(request) = Request::parse(chain, self.storage.clone(), self.writes_through) {
+                self.workers.submit(request);
+            }
+        }
+    }
+
+    fn time_to_retry(&self) -> Option<Duration> {
+        self.held.as_ref()?.time_to_retry()
+    }
+
     fn complete(&mut self, finished: Finished, queues: &mut Queues) {
+        if let Err(Failure::Disk(calve_disk::Error::NoSpace { .. })) = finished.outcome
+            && let Some(held) = &mut self.held
+        {
+            held.push(finished.chain);
+            return queues.serve_again_in(Duration::ZERO);
+        }
         finished.count(&mut self.counters);
         if let Err(Failure::Disk(error)) = finished.outcome {
             self.failures
@@ -224,11 +262,23 @@ impl Backend for Block {
         self.workers.set_core(core);
     }
 
+    fn reset(&mut self) {
+        self.held.iter_mut().for_each(|held| drop(held.take()));
+    }
+
     fn takes_kicks(&self) -> bool {
         self.workers.has_threads()
     }
 
     fn serve(&mut self, _wake: Wake, queues: &mut Queues) -> Result<()> {
+        match self.time_to_retry() {
+            Some(Duration::ZERO) => self.retry_held(),
+            Some(delay) => {
+                queues.serve_again_in(delay);
+                return Ok(());
+            }
+            None => {}
+        }
         while !self.is_saturated() && queues[0].peek()?.is_some() && self.limiter.admits(queues) {
             let request =
                 Request::parse(queues[0].take(), self.storage.clone(), self.writes_through)?;

@@ -2,6 +2,7 @@
 
 mod build;
 mod devices;
+mod full_disk;
 mod save;
 mod snapshots;
 

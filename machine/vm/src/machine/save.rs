@@ -218,6 +218,7 @@ impl Machine {
     /// Everything but RAM. The machine must be paused.
     fn save_state(&self, captures: Vec<DriveCapture>) -> Result<StateWriter> {
         self.debugging.check_has_no_breakpoints()?;
+        self.check_has_space()?;
         for DriveCapture { device, capture } in captures {
             let layer = capture.finish().map_err(disk_error(&device))?;
             device.with_block(|block| block.set_captured(layer));

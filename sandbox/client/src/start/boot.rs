@@ -23,6 +23,7 @@ pub(super) struct Boot {
     pub(super) initramfs: Option<Fd>,
     pub(super) root_disk: Option<Fd>,
     pub(super) transports: Transports,
+    pub(super) is_linux: bool,
     pub(super) image_command: ImageCommand,
     /// What to add to the message if the guest does not come up.
     pub(super) hint: String,
@@ -43,6 +44,7 @@ impl Boot {
             initramfs: None,
             root_disk: None,
             transports: Transports::default(),
+            is_linux: false,
             image_command: Default::default(),
             hint: String::new(),
         };
@@ -78,7 +80,10 @@ impl Boot {
             };
             progress(Progress { phase, done_bytes, total_bytes });
         };
-        let options = calve_image::Options::default();
+        let mut options = calve_image::Options::default();
+        if let Some(mib) = builder.disk_size_mib {
+            (options.free_bytes, options.must_be_sized) = (mib.saturating_mul(1 << 20), true);
+        }
         let image = match &builder.source {
             Source::Image(reference) => cache
                 .pull(reference, &options, &mut report)

@@ -152,6 +152,7 @@ impl Plan<'_> {
                     command_line: command_line.join(" "),
                     cpu: CpuConfig { baseline: builder.cpu, ..CpuConfig::default() },
                     transports: boot.transports,
+                    has_balloon: boot.is_linux,
                 }))
             }
             Files::Restore(restore) => VmSource::Restore(restore.clone()),
@@ -167,7 +168,7 @@ impl Plan<'_> {
             home: Text::new(&self.home.state),
             manifest: self.manifest.clone(),
             source: self.vm_source(),
-            published: builder.published.clone(),
+            settings: self.settings.clone(),
             time_to_live: builder.time_to_live,
             is_jailed: builder.is_jailed,
             cgroup: calve_jailer::cgroup::parent_from_env(),

@@ -1,8 +1,11 @@
 //! Checks a builder, and opens what it names.
 
+use std::path::Path;
+
 use calve_protocol::Text;
 use calve_protocol::launch::{RestoreSpec, WorkingSetSpec};
 use calve_protocol::manifest::{Manifest, NetworkKind};
+use calve_protocol::settings::{Origin, Settings};
 
 use super::boot::Boot;
 use super::shares;
@@ -15,6 +18,7 @@ pub(super) struct Plan<'a> {
     pub(super) builder: &'a Builder,
     pub(super) home: Home,
     pub(super) manifest: Manifest,
+    pub(super) settings: Settings,
     pub(super) files: Files,
 }
 
@@ -34,6 +38,16 @@ impl<'a> Plan<'a> {
             return Err(Error::Config(format!(
                 "the input has {len} bytes, and the limit is {limit}"
             )));
+        }
+        let mut settings =
+            builder.inherited.clone().with(&builder.changes).map_err(from_protocol)?;
+        let makes_disk = matches!(builder.source, Source::Rootfs(_) | Source::Image(_));
+        if builder.disk_size_mib.is_some() && !makes_disk {
+            return Err(Error::Config(
+                "a disk's size is set when it is made of a root file system or an image; a clone has \
+                 its parent's, and a kernel alone has no disk"
+                    .into(),
+            ));
         }
         let network = builder.network.as_ref().map(|network| match network {
             Network::None => NetworkKind::None,
@@ -73,8 +87,24 @@ impl<'a> Plan<'a> {
                 "publishing a port needs the user network (--net user)".into(),
             ));
         }
-        Ok(Self { builder, home, manifest, files })
+        settings.published = builder.published.clone();
+        settings.shares = manifest.shares.clone();
+        settings.shares.retain(|share| manifest.has_disk || !share.is_host_tools());
+        settings.origin = origin(builder);
+        Ok(Self { builder, home, manifest, settings, files })
     }
+}
+
+fn origin(builder: &Builder) -> Option<Origin> {
+    let absolute = |path: &Path| std::path::absolute(path).ok().map(Text::new);
+    Some(match &builder.source {
+        Source::Rootfs(path) => Origin::Rootfs { path: absolute(path)? },
+        Source::Image(reference) => Origin::Image { reference: reference.clone() },
+        Source::KernelAlone => Origin::Kernel { path: absolute(builder.kernel.as_ref()?)? },
+        Source::Snapshot(snapshot) => Origin::Snapshot { path: absolute(&snapshot.path)? },
+        Source::Url(snapshot) => Origin::Url { url: snapshot.url.clone() },
+        Source::Fork(_) => builder.inherited.origin.clone()?,
+    })
 }
 
 /// Gives a clone its snapshot's manifest, with the builder's shares in it.

@@ -14,6 +14,7 @@ use std::time::Duration;
 use calve_home::host;
 use calve_protocol::launch::{Claim, Event, VERSION};
 use calve_protocol::manifest::{NetworkKind, Share};
+use calve_protocol::settings::Limits;
 use calve_protocol::{Fd, channel};
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +33,7 @@ pub(super) struct Terms {
     cgroup: Option<String>,
     network: NetworkKind,
     shares: Vec<Share>,
+    limits: Limits,
     /// A clone must not reach another network than its owner can, and its pids must make sense.
     namespaces: [Option<PathBuf>; 2],
 }
@@ -90,6 +92,7 @@ impl Plan<'_> {
             cgroup: calve_jailer::cgroup::parent_from_env(),
             network: self.manifest.network,
             shares: self.manifest.shares.clone(),
+            limits: self.settings.limits,
             namespaces: ["net", "pid"].map(|it| fs::read_link(format!("/proc/self/ns/{it}")).ok()),
         }
     }
@@ -109,6 +112,7 @@ impl Plan<'_> {
         let claim = Claim {
             name: name.into(),
             defaults: self.manifest.defaults.clone(),
+            settings: self.settings.clone(),
             time_to_live: self.builder.time_to_live,
             job: self.builder.job,
         };

@@ -15,12 +15,13 @@ With no command, each clone resumes the snapshot's main process: the command of 
 calve collects every clone's output and removes the clones, unless you give --detach.
 The exit status is 0 if every clone succeeded, or else that of the lowest-numbered one that failed.
 
-In --name, --env, --input, --publish, --share and --gdb, {i} stands for the clone's number, from 0.
-Write {{i}} for a literal {i}.
+In --name, --env, --input, --collect, --label, --publish, --share and --gdb, {i} stands for the
+clone's number, from 0. Write {{i}} for a literal {i}.
 
 Examples:
   calve clone py.snap -n 30 --json -- python3 job.py
   calve clone py.snap -n 30 --input 'task {i}'
+  calve clone py.snap --inputs tasks.txt --jobs 8 --collect '/out/.:results/{i}'
   calve clone py.snap -n 30 -d --name 'w{i}' --env 'TASK={i}'
   calve clone s3://bucket/py:v3 -n 30 -- python3 job.py")]
 pub(super) struct Args {

@@ -1,24 +1,26 @@
 //! Starts many clones and collects their results, for `calve clone` and `calve fork`.
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::{self, Read, Write};
-use std::path::{Path, PathBuf};
-use std::sync::{Mutex, Once, mpsc};
+use std::io::Write;
+use std::path::PathBuf;
+use std::sync::{Mutex, Once};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use calve_protocol::lock;
 use calve_sandbox::{Builder, Info, Log, Sandbox};
 use calve_store::units::parse_mib;
 use serde_json::{Value, json};
 
+use super::batch::{BatchFlags, INPUT_VARIABLE, read_text};
 use crate::flags::{CommandFlags, SandboxFlags};
 use crate::foreground::TimeLimit;
 use crate::job::JobFlag;
 use crate::output::{Captured, Labelled, Stream, milliseconds};
 use crate::placeholder::numbered;
 use crate::process::{raise_open_file_limit, report};
+use crate::semaphore::{Permit, Semaphore};
 use crate::{foreground, help, progress, status};
 
 /// How many clones to start, and what they do.
@@ -51,11 +53,15 @@ pub(super) struct FanOut {
     /// The number of the first clone
     #[arg(long, hide = true, default_value_t = 0, value_parser = clap::value_parser!(u32).range(..1 << 31))]
     first_index: u32,
-    // A snapshot fixes these two. They are parsed so that the error can say so.
+    // A snapshot fixes these three. They are parsed so that the error can say so.
     #[arg(long, hide = true, value_parser = parse_mib)]
     mem: Option<u64>,
     #[arg(long, hide = true)]
     cpus: Option<u8>,
+    #[arg(long, hide = true, value_parser = parse_mib)]
+    disk_size: Option<u64>,
+    #[command(flatten)]
+    batch: BatchFlags,
     #[command(flatten)]
     command: CommandFlags,
     #[command(flatten)]
@@ -85,13 +91,60 @@ struct Outcome {
     run_time: Option<Duration>,
 }
 
+/// The clones of one command line.
+struct Clones<'a> {
+    args: &'a FanOut,
+    count: u32,
+    /// What all their builders have in common.
+    builder: Builder,
+    /// The line of `--inputs` for each.
+    inputs: Option<Vec<String>>,
+    parent_pause: Option<Duration>,
+}
+
+/// How the clones have ended so far.
+#[derive(Default)]
+struct Tally {
+    done: u32,
+    failed: u32,
+    /// The number and the status of the lowest-numbered clone that failed.
+    first_failure: Option<(u32, u8)>,
+    print_error: Option<anyhow::Error>,
+}
+
+impl Tally {
+    fn add(&mut self, index: u32, printed: Result<u8>) {
+        self.done += 1;
+        match printed {
+            Ok(status::SUCCESS) => {}
+            Ok(status) => {
+                self.failed += 1;
+                let failure = (index, status);
+                self.first_failure = Some(self.first_failure.map_or(failure, |it| it.min(failure)));
+            }
+            Err(error) => drop(self.print_error.get_or_insert(error)),
+        }
+    }
+}
+
 /// Checks the flags, calls `parent`, runs every clone, and returns the exit status.
 pub(super) fn run(args: &FanOut, parent: impl FnOnce() -> Result<Parent>) -> Result<u8> {
     args.command.die_with_caller()?;
+    let inputs = args.batch.read_inputs()?;
+    let count = inputs.as_ref().map_or(args.clones, |inputs| inputs.len() as u32);
     let is_numbered = args.sandbox.name.as_ref().is_none_or(|name| name.contains("{i}"));
-    ensure!(args.clones == 1 || is_numbered, "--name needs {{i}} in it to name several clones");
-    let shared_input = args.input_file.as_deref().map(read_input).transpose()?;
+    ensure!(count == 1 || is_numbered, "--name needs {{i}} in it to name several clones");
+    args.batch.check(count)?;
+    let is_job_a_number =
+        args.job.job.as_ref().and_then(|it| it.to_str()?.parse::<u16>().ok()).is_some();
+    if is_job_a_number && count > 1 && args.batch.jobs.is_none() && !args.sandbox.detach {
+        report("--job names a working set; to bound how many clones run at once, give --jobs");
+    }
+    let shared_input =
+        args.input_file.as_deref().map(|path| read_text(path, Builder::MAX_INPUT_LEN));
+    let shared_input = shared_input.transpose()?;
     let Parent { mut builder, may_download, pause } = parent()?;
+    // The lines of `--inputs` are left out, so that a whole batch is one job.
     let input = shared_input.as_ref().or(args.input.as_ref()).map(String::as_str);
     builder = args.job.apply(&args.argv, input, builder);
     if args.no_pool {
@@ -100,28 +153,33 @@ pub(super) fn run(args: &FanOut, parent: impl FnOnce() -> Result<Parent>) -> Res
     if let Some(input) = shared_input {
         builder = builder.input(input);
     }
-    let mut builders = Vec::new();
-    for index in args.first_index..args.first_index + args.clones {
-        builders.push(args.apply(index, builder.clone())?);
+    let clones = Clones { args, count, builder, inputs, parent_pause: pause };
+    // An error in the flags, or one that every clone would have, is reported once.
+    let first = clones.builder(args.first_index)?;
+    if count > 1 {
+        drop(clones.builder(args.first_index + count - 1)?);
     }
-    // An error that every clone would have is reported once.
     if may_download {
-        progress::show("pulling", |set_label| {
-            builders[0].prepare(|it| set_label(progress::label(it)))
-        })?;
+        progress::show("pulling", |set_label| first.prepare(|it| set_label(progress::label(it))))?;
     } else {
-        builders[0].prepare(|_| {})?;
+        first.prepare(|_| {})?;
     }
     raise_open_file_limit();
 
-    let statuses = if args.sandbox.detach && !args.json {
-        progress::show("starting clones", |_| run_all(args, &builders, pause))
+    let tally = if count > 1 && !args.batch.is_empty() {
+        progress::show(&progress::bar(0, 0, count), |set_label| {
+            clones.run_all(&|tally| set_label(progress::bar(tally.done, tally.failed, count)))
+        })
+    } else if args.sandbox.detach && !args.json {
+        progress::show("starting clones", |_| clones.run_all(&|_| {}))
     } else {
-        run_all(args, &builders, pause)
+        clones.run_all(&|_| {})
     };
-    // A result that could not be printed matters more than any clone's status.
-    let statuses = statuses.into_iter().collect::<Result<Vec<_>>>()?;
-    Ok(statuses.into_iter().find(|&status| status != status::SUCCESS).unwrap_or(status::SUCCESS))
+    match tally {
+        // A result that could not be printed matters more than any clone's status.
+        Tally { print_error: Some(error), .. } => Err(error),
+        Tally { first_failure, .. } => Ok(first_failure.map_or(status::SUCCESS, |(_, it)| it)),
+    }
 }
 
 impl FanOut {
@@ -137,6 +195,9 @@ impl FanOut {
         if let Some(vcpus) = self.cpus {
             builder = builder.vcpus(vcpus);
         }
+        if let Some(mib) = self.disk_size {
+            builder = builder.disk_size_mib(mib);
+        }
         if self.keep_random_state {
             builder = builder.keep_random_state();
         }
@@ -144,60 +205,63 @@ impl FanOut {
     }
 }
 
-fn read_input(path: &Path) -> Result<String> {
-    const LIMIT: usize = Builder::MAX_INPUT_LEN;
-    let source: Box<dyn Read> = match path.to_str() {
-        Some("-") => Box::new(io::stdin()),
-        _ => Box::new(File::open(path).with_context(|| format!("cannot open {path:?}"))?),
-    };
-    let mut bytes = Vec::new();
-    let read = source.take(LIMIT as u64 + 1).read_to_end(&mut bytes);
-    read.with_context(|| format!("cannot read {path:?}"))?;
-    ensure!(bytes.len() <= LIMIT, "the input in {path:?} is longer than {} KiB", LIMIT >> 10);
-    String::from_utf8(bytes).with_context(|| format!("cannot read {path:?} as text"))
-}
+impl Clones<'_> {
+    fn input(&self, index: u32) -> Option<&str> {
+        Some(&self.inputs.as_ref()?[(index - self.args.first_index) as usize])
+    }
 
-/// All run at once, but only a few start at once: more would only slow each other down.
-fn run_all(args: &FanOut, builders: &[Builder], parent_pause: Option<Duration>) -> Vec<Result<u8>> {
-    let max_starting = 4 * thread::available_parallelism().map_or(1, usize::from);
-    // A semaphore: sending takes a slot, and receiving frees one.
-    let (take_slot, slots) = mpsc::sync_channel(max_starting);
-    let slots = &Mutex::new(slots);
-    let free_slot = move || drop(slots.lock().map(|receiver| receiver.recv()));
-    thread::scope(|scope| {
-        let mut threads = Vec::new();
-        for (index, builder) in (args.first_index..).zip(builders) {
-            let _ = take_slot.send(());
-            let thread = thread::Builder::new().spawn_scoped(scope, move || {
-                let mut outcome = Outcome::default();
-                let result = run_one(args, builder, &mut outcome, free_slot);
-                print_outcome(args, index, parent_pause, &outcome, result)
-            });
-            threads.push(thread.context("cannot start a thread").map_err(|error| {
-                free_slot();
-                print_outcome(args, index, parent_pause, &Outcome::default(), Err(error))
-            }));
-        }
-        let statuses = threads.into_iter().map(|thread| match thread {
-            Ok(thread) => thread.join().unwrap_or(Ok(status::OWN_FAILURE)),
-            Err(status) => status,
+    fn builder(&self, index: u32) -> Result<Builder> {
+        let builder = self.args.apply(index, self.builder.clone())?;
+        Ok(match self.input(index) {
+            Some(input) => builder.input(input).env(INPUT_VARIABLE, input),
+            None => builder,
+        })
+    }
+
+    /// However many run at once, only a few start at once: more would only slow each other down.
+    fn run_all(&self, progress: &(dyn Fn(&Tally) + Sync)) -> Tally {
+        let Self { args, count, .. } = *self;
+        let cpus = thread::available_parallelism().map_or(1, usize::from);
+        let default_jobs =
+            if self.inputs.is_some() && !args.sandbox.detach { cpus } else { usize::MAX };
+        let running = Semaphore::new(args.batch.jobs.map_or(default_jobs, usize::from));
+        let (starting, tally) = (Semaphore::new(4 * cpus), Mutex::new(Tally::default()));
+        let finish = &|index, outcome: &Outcome, result| {
+            let printed = print_outcome(self, index, outcome, result);
+            let mut tally = lock(&tally);
+            tally.add(index, printed);
+            progress(&tally);
+        };
+        thread::scope(|scope| {
+            for index in args.first_index..args.first_index + count {
+                let (runs, starts) = (running.acquire(), starting.acquire());
+                // Nobody would learn the results of the rest.
+                if !args.batch.is_empty() && lock(&tally).print_error.is_some() {
+                    break;
+                }
+                let thread = thread::Builder::new().spawn_scoped(scope, move || {
+                    let mut outcome = Outcome::default();
+                    let result = run_one(self, index, &mut outcome, starts);
+                    finish(index, &outcome, result);
+                    drop(runs);
+                });
+                if let Err(error) = thread.context("cannot start a thread") {
+                    finish(index, &Outcome::default(), Err(error));
+                }
+            }
         });
-        statuses.collect()
-    })
+        std::mem::take(&mut lock(&tally))
+    }
 }
 
 /// Returns the command's status, or 0 once the clone is detached.
-fn run_one(
-    args: &FanOut,
-    builder: &Builder,
-    outcome: &mut Outcome,
-    after_start: impl FnOnce(),
-) -> Result<u8> {
+fn run_one(clones: &Clones, index: u32, outcome: &mut Outcome, starts: Permit) -> Result<u8> {
     static WARNED: Once = Once::new();
+    let (args, builder) = (clones.args, clones.builder(index)?);
+    args.batch.create_directories(index)?;
     let started = Instant::now();
-    let sandbox = builder.start();
-    after_start();
-    let sandbox = sandbox?;
+    let sandbox = builder.start()?;
+    drop(starts);
     outcome.start_time = Some(started.elapsed());
     let info = outcome.info.insert(sandbox.info());
     WARNED.call_once(|| info.warnings.iter().for_each(report));
@@ -206,7 +270,12 @@ fn run_one(
         trace.write_all(&sandbox.log(Log::Console)?).and_then(|()| trace.finish())?;
     }
     if !args.sandbox.detach {
-        return collect(args, &sandbox, outcome);
+        let result = run_command(clones, &sandbox, outcome);
+        return match (result, args.batch.collect(&sandbox, index)) {
+            (Ok(status::SUCCESS), Err(error)) => Err(error),
+            // A command that failed may well have left no files, and its own status says more.
+            (result, _) => result,
+        };
     }
     if let [program, arguments @ ..] = &args.argv[..] {
         sandbox.command(program).args(arguments).start_main()?;
@@ -214,15 +283,15 @@ fn run_one(
     args.sandbox.detach(sandbox).map(|_| status::SUCCESS)
 }
 
-fn collect(args: &FanOut, sandbox: &Sandbox, outcome: &mut Outcome) -> Result<u8> {
-    let started = Instant::now();
+fn run_command(clones: &Clones, sandbox: &Sandbox, outcome: &mut Outcome) -> Result<u8> {
+    let (args, started) = (clones.args, Instant::now());
     let limit = args.command.time_limit();
     let [mut stdout, mut stderr] = Stream::for_command(limit.map(TimeLimit::total));
     let mut child = foreground::spawn_or_attach(sandbox, &args.argv, limit)?;
     let mut last_lines = Ok(());
     let result = if args.json {
         child.wait_into(&mut outcome.stdout, &mut outcome.stderr)
-    } else if args.clones == 1 {
+    } else if clones.count == 1 {
         child.wait_into(&mut stdout, &mut stderr)
     } else {
         let [mut stdout, mut stderr] = [stdout, stderr].map(|it| Labelled::new(sandbox.name(), it));
@@ -237,13 +306,8 @@ fn collect(args: &FanOut, sandbox: &Sandbox, outcome: &mut Outcome) -> Result<u8
 }
 
 /// Prints how a clone ended, and returns its status. It fails only if it cannot print.
-fn print_outcome(
-    args: &FanOut,
-    index: u32,
-    parent_pause: Option<Duration>,
-    outcome: &Outcome,
-    result: Result<u8>,
-) -> Result<u8> {
+fn print_outcome(clones: &Clones, index: u32, outcome: &Outcome, result: Result<u8>) -> Result<u8> {
+    let args = clones.args;
     let status = result.as_ref().map_or_else(status::of_run_error, |&status| status);
     let detached = outcome.info.as_ref().filter(|_| args.sandbox.detach && result.is_ok());
     let name = match (&outcome.info, &args.sandbox.name) {
@@ -262,16 +326,25 @@ fn print_outcome(
         line["from_pool"] = json!(outcome.info.as_ref().is_some_and(|info| info.is_from_pool));
         line["start_ms"] = json!(outcome.start_time.map(milliseconds));
         line["run_ms"] = json!(outcome.run_time.map(milliseconds));
-        if let Some(pause) = parent_pause {
+        if let Some(input) = clones.input(index) {
+            line["input"] = json!(input);
+        }
+        if let Some(pause) = clones.parent_pause {
             line["parent_pause_ms"] = json!(milliseconds(pause));
         }
         outcome.stdout.add_to(&mut line, "stdout");
         outcome.stderr.add_to(&mut line, "stderr");
         super::print_result(&line.to_string(), detached)?;
     } else if let Err(error) = result {
+        if error.is::<status::BrokenPipe>() && !args.batch.is_empty() {
+            return Err(error);
+        }
         status::report_error(&error.context(name.unwrap_or_else(|| format!("clone {index}"))));
     } else if let Some(info) = detached {
         super::print_result(&info.name, detached)?;
+    } else if let Some(input) = clones.input(index).filter(|_| status != status::SUCCESS) {
+        let start: String = input.chars().take(200).collect();
+        report(format_args!("clone {index} exited with status {status}, on the input {start:?}"));
     }
     Ok(status)
 }

@@ -1,12 +1,13 @@
-//! `calve inspect`: describes a snapshot.
+//! `calve inspect`: describes a snapshot or a sandbox.
 
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::Result;
 use calve_arch::cpu::CpuReport;
+use calve_sandbox::{Home, Info};
 use calve_snapshot::chain::{Chain, Link};
 use calve_snapshot::memory::{PAGE_SIZE, Pages};
 use calve_vm::{DeviceConfig, Host, Snapshot};
@@ -14,11 +15,11 @@ use serde::Serialize;
 
 use crate::status;
 
-/// Describe a snapshot and its parents, and say whether this host can run it
+/// Describe a snapshot and say whether this host can run it, or describe a sandbox
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  calve inspect py.snap --json")]
+#[command(after_help = "Examples:\n  calve inspect py.snap --json\n  calve inspect w7")]
 pub(super) struct Args {
-    /// The snapshot's directory
+    /// The snapshot's directory or, if there is no such snapshot, a sandbox's name
     snapshot: PathBuf,
     /// Print JSON
     #[arg(long)]
@@ -73,7 +74,17 @@ struct Directory {
     stored_bytes: u64,
 }
 
+/// The sandbox that is meant, if it is not a snapshot.
+fn find_sandbox(path: &Path) -> Option<Info> {
+    let name = path.to_str().filter(|_| !path.join(calve_snapshot::directory::STATE).exists())?;
+    (!name.contains('/')).then(|| Home::from_env().ok()?.info(name).ok())?
+}
+
 pub(super) fn run(args: &Args) -> Result<u8> {
+    if let Some(info) = find_sandbox(&args.snapshot) {
+        super::inspect_sandbox::print(&info, args.json)?;
+        return Ok(status::SUCCESS);
+    }
     let snapshot = Snapshot::open(&args.snapshot)?;
     let chain = Chain::open(&args.snapshot)?;
     let chain = chain.links.iter().map(describe).collect::<Result<Vec<_>>>()?;

@@ -1,5 +1,6 @@
 //! The subcommands, a file each.
 
+mod batch;
 mod clone;
 mod console;
 mod console_devices;
@@ -16,6 +17,7 @@ mod flatten;
 mod fork;
 mod fs;
 mod inspect;
+mod inspect_sandbox;
 mod logs;
 mod manuals;
 mod pool;
@@ -26,13 +28,17 @@ mod pull;
 mod push;
 mod reap;
 mod record;
+mod rename;
 mod rm;
 mod run;
 mod serve_pages;
 mod snapshot;
+mod stats;
 mod store;
 mod try_jail;
+mod update;
 mod verify;
+mod wait;
 
 use std::io::{self, Write};
 
@@ -62,7 +68,11 @@ enum Command {
     #[command(subcommand)]
     Fs(fs::Command),
     Ps(ps::Args),
+    Stats(stats::Args),
     Logs(logs::Args),
+    Wait(wait::Args),
+    Update(update::Args),
+    Rename(rename::Args),
     Rm(rm::Args),
     Inspect(inspect::Args),
     Cpu(cpu::Args),
@@ -145,6 +155,10 @@ pub(crate) fn run() -> u8 {
         Command::Cp(args) => cp::run(&args),
         Command::Ps(args) => ps::run(&args),
         Command::Logs(args) => logs::run(&args),
+        Command::Stats(args) => stats::run(&args),
+        Command::Wait(args) => wait::run(&args),
+        Command::Update(args) => update::run(&args),
+        Command::Rename(args) => rename::run(&args),
         Command::Rm(args) => rm::run(&args),
         Command::Disk(command) => disk::run(command),
         Command::Demo(args) => demo::run(&args),

@@ -1,68 +1,84 @@
 //! `calve ps`
 
 use std::io::{self, Write};
-use std::time::SystemTime;
 
 use anyhow::Result;
 use calve_sandbox::{Home, Info};
-use serde_json::{Value, json};
+use serde_json::Value;
 
+use crate::describe::{self, Details, Filter};
 use crate::output::table;
 use crate::status;
 
 /// List sandboxes
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  calve ps --json | jq -r '.[].name'")]
+#[command(after_help = "\
+Examples:
+  calve ps --json | jq -r '.[].name'
+  calve ps -q --label run=7 | xargs -r calve rm")]
 pub(super) struct Args {
+    #[command(flatten)]
+    filter: Filter,
+    /// Also list the detached sandboxes that have expired within the last day
+    #[arg(short, long)]
+    all: bool,
+    /// Also show the time to live, ports, shares, source and labels
+    #[arg(short, long, conflicts_with_all = ["quiet", "json"])]
+    wide: bool,
+    /// Print only the names
+    #[arg(short, long, conflicts_with = "json")]
+    quiet: bool,
     /// Print a JSON array
     #[arg(long)]
     json: bool,
 }
 
 pub(super) fn run(args: &Args) -> Result<u8> {
-    let (sandboxes, mut out) = (Home::from_env()?.list()?, io::stdout().lock());
-    if args.json {
-        writeln!(out, "{}", sandboxes.iter().map(to_json).collect::<Value>())?;
-        return Ok(status::SUCCESS);
+    let home = Home::from_env()?;
+    let mut sandboxes = home.list()?;
+    if args.all || args.filter.state.iter().any(|state| state == "expired") {
+        sandboxes.extend(home.list_expired()?);
+        sandboxes.sort_by_key(|info| (info.started, info.stop.is_none()));
+        // One that is just expiring is in both lists.
+        sandboxes.dedup_by_key(|info| info.id());
     }
-    let heading = ["NAME", "AGE", "CPUS", "MEMORY", "ADDRESS", "STATE"].map(String::from);
-    let rows: Vec<_> = [heading].into_iter().chain(sandboxes.iter().map(to_row)).collect();
-    table::print(&rows)?;
+    sandboxes.retain(|info| args.filter.admits(info));
+    if args.json {
+        writeln!(io::stdout(), "{}", sandboxes.iter().map(describe::to_json).collect::<Value>())?;
+    } else if args.quiet {
+        sandboxes.iter().try_for_each(|info| writeln!(io::stdout(), "{}", info.name))?;
+    } else if args.wide {
+        let heading = [
+            "NAME", "AGE", "CPUS", "MEMORY", "ADDRESS", "TTL", "PORTS", "SHARES", "SOURCE",
+            "LABELS", "STATE",
+        ];
+        print(heading, sandboxes.iter().map(wide_row))?;
+    } else {
+        print(["NAME", "AGE", "CPUS", "MEMORY", "ADDRESS", "STATE"], sandboxes.iter().map(row))?;
+    }
     Ok(status::SUCCESS)
 }
 
-fn to_json(info: &Info) -> Value {
-    let is_running = info.stop_reason.is_none();
-    json!({
-        "name": info.name,
-        "id": info.id(),
-        "state": if is_running { "running" } else { "stopped" },
-        "reason": info.stop_reason,
-        "exit_code": info.exit_code,
-        "detached": info.is_detached,
-        "started": info.started.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs(),
-        "cpus": info.vcpus,
-        "memory_mib": info.memory_mib,
-        "address": info.address,
-        "pid": is_running.then_some(info.pid),
-        "supervisor_pid": is_running.then_some(info.supervisor_pid),
-        "uid": info.uid,
-    })
+fn print<const N: usize>(
+    heading: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> io::Result<()> {
+    table::print(&Vec::from_iter([heading.map(String::from)].into_iter().chain(rows)))
 }
 
-fn to_row(info: &Info) -> [String; 6] {
-    let state = match (&info.stop_reason, info.exit_code) {
-        (Some(reason), _) => format!("stopped: {reason}"),
-        (None, Some(code)) => format!("running; its command exited with {code}"),
-        (None, None) => "running".into(),
-    };
-    let address = info.address.map_or("-".into(), |address| address.to_string());
+fn row(info: &Info) -> [String; 6] {
     [
         info.name.clone(),
         table::age(info.started),
         info.vcpus.to_string(),
         format!("{}M", info.memory_mib),
-        address,
-        state,
+        info.address.map_or("-".into(), |address| address.to_string()),
+        describe::state_text(info),
     ]
+}
+
+fn wide_row(info: &Info) -> [String; 11] {
+    let [name, age, cpus, memory, address, state] = row(info);
+    let Details { time_left, ports, shares, source, labels } = Details::of(info);
+    [name, age, cpus, memory, address, time_left, ports, shares, source, labels, state]
 }

@@ -2,6 +2,7 @@
 //! tables that commands print.
 
 mod guest_text;
+pub(crate) mod status_line;
 mod stream;
 pub(crate) mod table;
 

@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
+use super::status_line;
+
 /// Output from just before a command's timeout has this much longer to be written.
 const GRACE: Duration = Duration::from_millis(250);
 
@@ -69,7 +71,11 @@ impl Shared {
         Self { fd, write_lock: Mutex::new(()), writer: Mutex::new(None) }
     }
 
-    fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
+    fn write_all(&self, bytes: &[u8]) -> io::Result<()> {
+        status_line::make_way(self.fd, || self.write_in_turn(bytes))
+    }
+
+    fn write_in_turn(&self, mut bytes: &[u8]) -> io::Result<()> {
         let _guard = self.write_lock.lock().unwrap_or_else(PoisonError::into_inner);
         while !bytes.is_empty() {
             match rustix::io::write(self.fd, bytes) {

@@ -1,7 +1,7 @@
 //! Tables for people to read, and the sizes and ages in their cells.
 
 use std::io::{self, Write};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 /// Prints rows in aligned columns.
 pub(crate) fn print<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> io::Result<()> {
@@ -22,9 +22,24 @@ pub(crate) fn print<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> io::Res
 }
 
 pub(crate) fn age(since: SystemTime) -> String {
-    match since.elapsed().unwrap_or_default().as_secs() {
+    duration(since.elapsed().unwrap_or_default())
+}
+
+pub(crate) fn duration(time: Duration) -> String {
+    match time.as_secs() {
         seconds @ ..120 => format!("{seconds}s"),
         seconds @ ..7200 => format!("{}m", seconds / 60),
         seconds => format!("{}h", seconds / 3600),
     }
+}
+
+/// In the largest binary unit of which there is one.
+pub(crate) fn size(bytes: u64) -> String {
+    let (shift, unit) = match bytes.checked_ilog2() {
+        None | Some(..10) => return bytes.to_string(),
+        Some(..20) => (10, 'K'),
+        Some(..30) => (20, 'M'),
+        Some(_) => (30, 'G'),
+    };
+    format!("{:.1}{unit}", bytes as f64 / f64::from(1 << shift))
 }

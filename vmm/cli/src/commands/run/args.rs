@@ -67,6 +67,9 @@ pub(crate) struct Args {
     #[arg(long, help_heading = help::MACHINE, value_name = "SIZE", default_value = "512M")]
     #[arg(value_parser = units::parse_mib)]
     pub(crate) mem: u64,
+    /// How much the guest can write to its root disk, besides its image [default: 8G]
+    #[arg(long, help_heading = help::MACHINE, value_name = "SIZE", value_parser = units::parse_mib)]
+    pub(crate) disk_size: Option<u64>,
     /// The number of vCPUs
     #[arg(long, help_heading = help::MACHINE, value_name = "N", default_value_t = 1)]
     #[arg(value_parser = clap::value_parser!(u8).range(1..=i64::from(MAX_VCPUS)))]

@@ -24,6 +24,7 @@ fn boot(args: &Args) -> Result<u8> {
         !(args.argv.is_empty() && args.command.is_empty() && args.sandbox.is_empty())
             || args.tty
             || args.status.status_file.is_some()
+            || args.disk_size.is_some()
             || args.modules.is_some();
     if let Some(rom) = &args.firmware {
         ensure!(!asks_for_sandbox, "--firmware takes no command, and none of a sandbox's flags");
@@ -76,6 +77,9 @@ fn start(args: &Args, builder: Builder) -> Result<Sandbox> {
         if let Some(timeout) = args.command.timeout {
             builder = builder.start_timeout(timeout);
         }
+    }
+    if let Some(mib) = args.disk_size {
+        builder = builder.disk_size_mib(mib);
     }
     if let Some(baseline) = args.cpu {
         builder = builder.cpu(baseline);

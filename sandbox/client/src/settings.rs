@@ -1,0 +1,133 @@
+//! A sandbox's limits, labels and origin, and changes to those of one that runs.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use calve_protocol::manifest::Share;
+use calve_protocol::settings::{self, Change};
+
+/// How fast a sandbox may work. `None` is no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// CPU time, in CPUs, for the guest and its devices together.
+    pub cpus: Option<f64>,
+    /// The bytes a second that the root disk reads and writes together.
+    pub disk_rate: Option<u64>,
+    /// The requests a second that the root disk serves.
+    pub disk_iops: Option<u64>,
+    /// The bytes a second that the network carries in each direction.
+    pub network_rate: Option<u64>,
+}
+
+impl Limits {
+    pub(crate) fn of(stored: settings::Limits) -> Self {
+        let settings::Limits { cpus, disk_rate, disk_iops, network_rate } = stored;
+        Self { cpus, disk_rate, disk_iops, network_rate }
+    }
+}
+
+/// What a sandbox was started from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Origin {
+    /// The root file system at this path.
+    Rootfs(PathBuf),
+    /// This image in a registry.
+    Image(String),
+    /// The kernel at this path, with no disk.
+    Kernel(PathBuf),
+    /// The snapshot in this directory.
+    Snapshot(PathBuf),
+    /// The snapshot at this URL.
+    Url(String),
+    /// The sandbox that had this name.
+    Fork(String),
+}
+
+impl Origin {
+    pub(crate) fn of(stored: settings::Origin) -> Option<Self> {
+        use settings::Origin as Stored;
+        Some(match stored {
+            Stored::Rootfs { path } => Self::Rootfs(path.to_path_buf()),
+            Stored::Image { reference } => Self::Image(reference),
+            Stored::Kernel { path } => Self::Kernel(path.to_path_buf()),
+            Stored::Snapshot { path } => Self::Snapshot(path.to_path_buf()),
+            Stored::Url { url } => Self::Url(url),
+            Stored::Fork { parent } => Self::Fork(parent),
+            Stored::Unknown => return None,
+        })
+    }
+}
+
+/// A directory of the host's that is mounted in a guest.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SharedDirectory {
+    /// Its path on the host.
+    pub host: PathBuf,
+    /// Its path in the guest.
+    pub guest: PathBuf,
+    /// Whether the guest is refused changes.
+    pub is_read_only: bool,
+}
+
+impl SharedDirectory {
+    pub(crate) fn of(share: &Share) -> Self {
+        let (host, guest) = (share.host.to_path_buf(), share.guest_path());
+        Self { host, guest, is_read_only: share.is_read_only }
+    }
+}
+
+/// Changes for [`Sandbox::update`](crate::Sandbox::update). A setting that it does not mention
+/// stays as it is, and `None` removes one.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Update(pub(crate) Vec<Change>);
+
+impl Update {
+    /// One that changes nothing yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets [`Limits::cpus`].
+    pub fn cpu_limit(self, cpus: impl Into<Option<f64>>) -> Self {
+        self.and(Change::Cpus(cpus.into()))
+    }
+
+    /// Sets [`Limits::disk_rate`].
+    pub fn disk_rate(self, bytes_per_second: impl Into<Option<u64>>) -> Self {
+        self.and(Change::DiskRate(bytes_per_second.into()))
+    }
+
+    /// Sets [`Limits::disk_iops`].
+    pub fn disk_iops(self, requests_per_second: impl Into<Option<u64>>) -> Self {
+        self.and(Change::DiskIops(requests_per_second.into()))
+    }
+
+    /// Sets [`Limits::network_rate`].
+    pub fn network_rate(self, bytes_per_second: impl Into<Option<u64>>) -> Self {
+        self.and(Change::NetworkRate(bytes_per_second.into()))
+    }
+
+    /// Removes the sandbox this long after the update.
+    pub fn time_to_live(self, duration: impl Into<Option<Duration>>) -> Self {
+        self.and(Change::TimeToLive(duration.into()))
+    }
+
+    /// Sets a [label](crate::Builder::label).
+    pub fn label(self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.and(Change::Label(key.into(), Some(value.into())))
+    }
+
+    /// Removes a label, if the sandbox has it.
+    pub fn remove_label(self, key: impl Into<String>) -> Self {
+        self.and(Change::Label(key.into(), None))
+    }
+
+    fn and(mut self, change: Change) -> Self {
+        self.0.push(change);
+        self
+    }
+}
