@@ -9,6 +9,7 @@ use calve_snapshot::memory::{PAGE_SIZE, PageSet, Pages, WorkingSet, chunks, len_
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
 const FILE_PAGE: u64 = 1 << 61;
+const EXCLUSIVE: u64 = 1 << 56;
 
 /// A process's page map. Open it before confinement: a jail has no `/proc`.
 #[derive(Debug)]
@@ -45,12 +46,14 @@ impl PageMap {
         for (span, address) in spans {
             for chunk in chunks(span.clone()) {
                 let address = address.wrapping_add(len_of(&(span.start..chunk.start)));
-                let states = self.states(address, len_of(&chunk) / PAGE_SIZE)?;
-                for (page, state) in chunk.zip(states) {
+                let entries = self.entries(address, len_of(&chunk) / PAGE_SIZE)?;
+                for (page, entry) in chunk.zip(entries) {
+                    let state = classify(entry);
                     if state != PageState::Untouched {
                         used.insert(page..page + 1);
                     }
-                    if state == PageState::Dirty {
+                    // Anonymous memory that was only read is the kernel's shared page of zeros.
+                    if state == PageState::Dirty && entry & (EXCLUSIVE | SWAPPED) != 0 {
                         written.insert(page..page + 1);
                     }
                 }
@@ -60,10 +63,14 @@ impl PageMap {
     }
 
     pub(crate) fn states(&self, address: usize, pages: usize) -> io::Result<Vec<PageState>> {
-        let Some(file) = &self.0 else { return Ok(vec![PageState::Dirty; pages]) };
+        Ok(self.entries(address, pages)?.into_iter().map(classify).collect())
+    }
+
+    fn entries(&self, address: usize, pages: usize) -> io::Result<Vec<u64>> {
+        let Some(file) = &self.0 else { return Ok(vec![PRESENT | EXCLUSIVE; pages]) };
         let mut entries = vec![0; pages * 8];
         file.read_exact_at(&mut entries, (address / PAGE_SIZE * 8) as u64)?;
-        Ok(entries.as_chunks().0.iter().map(|&entry| classify(u64::from_ne_bytes(entry))).collect())
+        Ok(entries.as_chunks().0.iter().map(|&entry| u64::from_ne_bytes(entry)).collect())
     }
 
     /// Like [`Self::states`], for anonymous hugetlb pages. The page map shows one that the kernel

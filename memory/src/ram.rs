@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use calve_snapshot::memory::{
-    HUGE_PAGE_PAGES, Image, PAGE_SIZE, PageSet, Pages, chunks, len_of, offset_of,
+    HUGE_PAGE_PAGES, Image, PAGE_SIZE, PageSet, Pages, chunks, is_on_tmpfs, len_of, offset_of,
 };
 use calve_snapshot::{During, Error, HugePages, Result};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
@@ -80,7 +80,10 @@ impl Ram {
         let holes = Arc::new(Holes::of(image));
         let ram = Self { memory, backing, holes, is_hugetlb, page_map, download: Arc::default() };
         ram.map_diffs_and_holes().during(operation)?;
-        if huge_pages == HugePages::Transparent {
+        // For a file on a disk, this has a fault read and cache whole huge pages. What the guest
+        // writes there is still copied a page at a time.
+        let is_on_disk = |image: &Image| !image.files().iter().any(|file| is_on_tmpfs(file));
+        if huge_pages == HugePages::Transparent || ram.image().is_some_and(is_on_disk) {
             ram.advise(0..ram.pages(), Advice::LinuxHugepage);
         }
         Ok(ram)

@@ -45,7 +45,20 @@ fn main() -> std::io::Result<()> {
     }
     println!("cargo::rustc-link-arg-bins=-L{}", directory.display());
     println!("cargo::rustc-link-arg-bins=-static-pie");
+    if applies_packed_relocations() {
+        println!("cargo::rustc-link-arg-bins=-Wl,-z,pack-relative-relocs");
+    }
     Ok(())
+}
+
+/// Packed relocations are a thirtieth of the size, and every start applies some 10,000. Before
+/// version 2.36, glibc's static start-up code would skip them without a word.
+fn applies_packed_relocations() -> bool {
+    let output = Command::new("getconf").arg("GNU_LIBC_VERSION").output();
+    let version = output.map(|it| String::from_utf8_lossy(&it.stdout).into_owned());
+    let minor =
+        |text: String| text.trim().strip_prefix("glibc 2.")?.split('.').next()?.parse().ok();
+    version.ok().and_then(minor).is_some_and(|minor: u32| minor >= 36)
 }
 
 /// The compiler repeats the bare name of a file that it cannot find.

@@ -168,7 +168,11 @@ fn overwrite(path: &Path, content: &[u8]) -> rustix::io::Result<()> {
         file => file,
     }?;
     fd::write_all(&file, content)?;
-    rustix::fs::ftruncate(&file, content.len() as u64)
+    // Even to the same length, ext4 would do all the work of a truncation.
+    if rustix::fs::fstat(&file)?.st_size as usize > content.len() {
+        rustix::fs::ftruncate(&file, content.len() as u64)?;
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -9,10 +9,12 @@ use calve_snapshot::{During, Result};
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
 use rustix::mm::Advice;
 
+use crate::pagemap::PageState;
 use crate::{PageMap, Ram};
 
 /// How many pages are tried to tell whether the image is in the host's page cache.
 const SAMPLES: usize = 8;
+const MANY_RUNS: usize = 8;
 
 impl Ram {
     /// The pages that have been used since it was mapped.
@@ -47,12 +49,42 @@ impl Ram {
         } else {
             Vec::new()
         };
-        for run in written {
-            if !huge.contains(&(run.start / HUGE_PAGE_PAGES)) {
-                self.advise(run, Advice::LinuxPopulateWrite);
+        let number_of = |run: &Pages| run.start / HUGE_PAGE_PAGES;
+        for runs in written.chunk_by(|one, next| number_of(one) == number_of(next)) {
+            if huge.contains(&number_of(&runs[0])) || self.rewrite_if_cached_whole(runs) {
+                continue;
+            }
+            for run in runs {
+                self.advise(run.clone(), Advice::LinuxPopulateWrite);
             }
         }
         Ok(())
+    }
+
+    /// Makes many short runs in one huge page private by storing a byte of each page back, since a
+    /// fault costs a third less than a system call does. Reading those bytes takes only one fault
+    /// if the host has cached the 2 MiB whole. Otherwise this does nothing, and returns false.
+    #[allow(unsafe_code)]
+    fn rewrite_if_cached_whole(&self, runs: &[Pages]) -> bool {
+        if runs.len() < MANY_RUNS || !self.download.is_complete() {
+            return false;
+        }
+        let first = runs[0].start / HUGE_PAGE_PAGES * HUGE_PAGE_PAGES;
+        let last = first + HUGE_PAGE_PAGES - 1;
+        self.advise(first..first + 1, Advice::LinuxPopulateRead);
+        if !self.states(last..last + 1).is_ok_and(|states| states == [PageState::Read]) {
+            return false;
+        }
+        let pages = runs.iter().cloned().flatten();
+        let addresses = pages.flat_map(|page| self.spans(page..page + 1)).map(|(_, it)| it);
+        // SAFETY: Each byte lies in a live mapping that nothing else uses, and keeps its value.
+        unsafe {
+            let bytes: Vec<_> = addresses.map(|it| (it, it.read_volatile())).collect();
+            for (address, byte) in bytes {
+                address.write_volatile(byte);
+            }
+        }
+        true
     }
 }
 

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use calve_protocol::launch::JobId;
-use calve_snapshot::memory::{PageSet, Pages, WorkingSet};
+use calve_snapshot::memory::{HUGE_PAGE_PAGES, PageSet, Pages, WorkingSet};
 use calve_snapshot::{SnapshotId, StateReader, StateWriter};
 
 const VOTERS: usize = 3;
@@ -154,10 +154,18 @@ fn agreed(seen: &[WorkingSet], max_written_pages: u64) -> WorkingSet {
             twice.merge(&once.intersection(&pages));
             once.merge(&pages);
         }
-        twice
+        (once, twice)
     };
-    let written = Some(vote(|set| &set.written)).filter(|it| it.count() <= max_written_pages);
-    WorkingSet::new(&written.unwrap_or_default(), &vote(|set| &set.used))
+    let (_, written) = vote(|set| &set.written);
+    let written = Some(written).filter(|written| written.count() <= max_written_pages);
+    // A first write in a huge page unmaps the rest of it, so a clone that did not prefetch can miss
+    // reads there. In the huge pages that are agreed on, one clone's word is enough for a read.
+    let (used_once, used_twice) = vote(|set| &set.used);
+    let round_out = |run: Pages| {
+        run.start / HUGE_PAGE_PAGES * HUGE_PAGE_PAGES..run.end.next_multiple_of(HUGE_PAGE_PAGES)
+    };
+    let agreed_huge_pages: PageSet = used_twice.runs().into_iter().map(round_out).collect();
+    WorkingSet::new(&written.unwrap_or_default(), &used_once.intersection(&agreed_huge_pages))
 }
 
 /// A file that is missing or damaged holds none.
