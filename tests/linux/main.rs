@@ -15,4 +15,5 @@ mod sandboxes;
 mod shares;
 mod uniqueness;
 mod unprivileged;
+mod usage;
 mod workbench;

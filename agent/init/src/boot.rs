@@ -88,8 +88,9 @@ fn enter_root_disk() -> Result {
         waited_millis += 1;
     }
     make_directory("/disk", 0o755)?;
-    // Access times would make a clone write to its disk when it only reads.
-    match rustix::mount::mount(ROOT_DISK, "/disk", "ext4", MountFlags::NOATIME, c"") {
+    // Access times would make a clone write to its disk when it only reads. With `discard`,
+    // the space of a deleted file goes back to the host.
+    match rustix::mount::mount(ROOT_DISK, "/disk", "ext4", MountFlags::NOATIME, c"discard") {
         Err(Errno::NODEV) => return Err(Failure::missing_kernel_option("EXT4_FS")),
         result => result.or_cannot("mount", "/dev/vda as a writable ext4 file system")?,
     }

@@ -10,6 +10,7 @@ mod devices;
 mod fork;
 mod lifecycle;
 mod linux;
+mod listing;
 mod net;
 mod report;
 mod sandbox;
@@ -54,7 +55,7 @@ struct Options {
     /// How many jailed clones start at once
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(2..))]
     clones: u32,
-    /// How many are alive at once in the group `thousand`
+    /// How many are alive at once in the groups `thousand` and `listing`
     #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(2..))]
     crowd: u32,
     /// Also draw how many times better than the peer calve is, as SVG
@@ -99,6 +100,8 @@ enum Group {
     Sharing,
     /// 1,000 jailed clones at once; calve only, needs root
     Thousand,
+    /// `ps` and `stats` with 100 sandboxes and with 1,000; calve only
+    Listing,
     /// Clones of 1 GiB of random RAM in SeaweedFS, from an empty cache; calve only, needs root
     Stream,
 }
@@ -152,6 +155,7 @@ impl Group {
             Self::Large => subject::interleave(&mut subjects[..1], rounds, scale::large),
             Self::Sharing => interleave(slow_rounds.min(3), &scale::sharing),
             Self::Thousand => scale::many_clones(&mut subjects[0], options.crowd),
+            Self::Listing => listing::measure(&mut subjects[0], options.crowd, slow_rounds),
             Self::Stream => stream::measure(&mut subjects[0], slow_rounds),
         }
     }

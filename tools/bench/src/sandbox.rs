@@ -107,11 +107,15 @@ fn time_clones<T: Send>(
 }
 
 pub(crate) fn configure(subject: &Subject, builder: Builder) -> Result<Builder> {
-    Ok(builder.home(Home::at(subject.path("home"))?).program(&subject.vmm))
+    Ok(builder.home(Home::at(home(subject))?).program(&subject.vmm))
+}
+
+pub(crate) fn home(subject: &Subject) -> PathBuf {
+    subject.path("home")
 }
 
 /// The snapshot that all clones come from, made on first use.
-fn template(subject: &Subject) -> Result<PathBuf> {
+pub(crate) fn template(subject: &Subject) -> Result<PathBuf> {
     let directory = subject.path("sandbox");
     if !directory.exists() {
         let builder = Builder::from_kernel(subject.path(KERNEL)).memory_mib(GUEST_MIB);

@@ -64,6 +64,7 @@ impl Boot {
         let linux = Linux { cache: &cache, kernel: &kernel, modules: builder.modules.as_deref() };
         let initramfs;
         (initramfs, boot.transports) = linux.fit(manifest)?;
+        boot.is_linux = initramfs.modules.release.is_some();
         if initramfs.modules.directory.is_none() {
             boot.hint = format!(
                 "\nNo modules were found for {kernel:?}. If it needs some, name their directory with --modules."

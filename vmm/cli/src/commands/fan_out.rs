@@ -146,7 +146,10 @@ pub(super) fn run(args: &FanOut, parent: impl FnOnce() -> Result<Parent>) -> Res
     let Parent { mut builder, may_download, pause } = parent()?;
     // The lines of `--inputs` are left out, so that a whole batch is one job.
     let input = shared_input.as_ref().or(args.input.as_ref()).map(String::as_str);
-    builder = args.job.apply(&args.argv, input, builder);
+    // A detached clone gets no job by default, or later commands would be learned as its work.
+    if !args.sandbox.detach || args.job.job.is_some() {
+        builder = args.job.apply(&args.argv, input, builder);
+    }
     if args.no_pool {
         builder = builder.without_pool();
     }
@@ -218,8 +221,20 @@ impl Clones<'_> {
         })
     }
 
-    /// However many run at once, only a few start at once: more would only slow each other down.
     fn run_all(&self, progress: &(dyn Fn(&Tally) + Sync)) -> Tally {
+        if self.count > 1 {
+            return self.run_in_threads(progress);
+        }
+        // A thread, and counting the CPUs, would add to the time of every single clone.
+        let (index, mut outcome, mut tally) =
+            (self.args.first_index, Outcome::default(), Tally::default());
+        let result = run_one(self, index, &mut outcome, None);
+        tally.add(index, print_outcome(self, index, &outcome, result));
+        tally
+    }
+
+    /// However many run at once, only a few start at once: more would only slow each other down.
+    fn run_in_threads(&self, progress: &(dyn Fn(&Tally) + Sync)) -> Tally {
         let Self { args, count, .. } = *self;
         let cpus = thread::available_parallelism().map_or(1, usize::from);
         let default_jobs =
@@ -241,7 +256,7 @@ impl Clones<'_> {
                 }
                 let thread = thread::Builder::new().spawn_scoped(scope, move || {
                     let mut outcome = Outcome::default();
-                    let result = run_one(self, index, &mut outcome, starts);
+                    let result = run_one(self, index, &mut outcome, Some(starts));
                     finish(index, &outcome, result);
                     drop(runs);
                 });
@@ -255,7 +270,12 @@ impl Clones<'_> {
 }
 
 /// Returns the command's status, or 0 once the clone is detached.
-fn run_one(clones: &Clones, index: u32, outcome: &mut Outcome, starts: Permit) -> Result<u8> {
+fn run_one(
+    clones: &Clones,
+    index: u32,
+    outcome: &mut Outcome,
+    starts: Option<Permit>,
+) -> Result<u8> {
     static WARNED: Once = Once::new();
     let (args, builder) = (clones.args, clones.builder(index)?);
     args.batch.create_directories(index)?;
