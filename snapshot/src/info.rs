@@ -1,6 +1,7 @@
 //! The sections that describe a snapshot itself: its id and size, and a diff's parent.
 
 use std::fmt;
+use std::os::unix::fs::MetadataExt;
 use std::time::SystemTime;
 
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -17,6 +18,14 @@ pub struct SnapshotId(pub(crate) [u8; 16]);
 impl SnapshotId {
     /// Ends every id since release 0.1.0, much as a UUID contains its version.
     const SEALED: [u8; 6] = *b"sealed";
+
+    /// An id for this copy of the snapshot, given its memory file. Any snapshot can claim any id,
+    /// but none can claim another's inode.
+    pub fn of_copy(mut self, memory: &std::fs::Metadata) -> Self {
+        let place = memory.ino() ^ memory.dev().rotate_right(20);
+        self.0[8..].copy_from_slice(&place.to_be_bytes());
+        self
+    }
 
     /// Whether its directory must have the id in its list of checksums and its memory file.
     pub(crate) fn is_sealed(self) -> bool {

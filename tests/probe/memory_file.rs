@@ -20,13 +20,13 @@ fn open_to_edit(snapshot: &Snapshot) -> Result<fs::File> {
 }
 
 #[test]
-fn no_page_of_zeros_is_stored_even_one_that_the_guest_wrote() -> Result<()> {
+fn zeros_are_stored_only_among_dense_data_even_if_the_guest_wrote_them() -> Result<()> {
     require!(Kvm);
     let scratch = Scratch::new()?;
     let (mut parent, _) = warm(&scratch)?;
     let first = scratch.save(&mut parent)?;
     let mut clone = scratch.restore(&first)?;
-    for page in 0..64 {
+    for page in 0..400 {
         clone.ask(&format!("poke {} 0", ARENA_START + page * 4096))?;
     }
     let second = scratch.save(&mut clone)?;
@@ -34,10 +34,12 @@ fn no_page_of_zeros_is_stored_even_one_that_the_guest_wrote() -> Result<()> {
     for snapshot in [first, second] {
         let image = fs::read(&snapshot.memory)?;
         assert_eq!(image.len() as u64, 64 * MIB);
-        let used = image.chunks(4096).filter(|&page| page != [0; 4096]).count() as u64;
+        let with_data = |chunk: &[u8]| chunk.chunks(4096).filter(|&it| it != [0; 4096]).count();
+        let counts = image.chunks(2 << 20).map(with_data);
+        let used: u64 = counts.map(|count| if count < 128 { count as u64 } else { 512 }).sum();
         let stored = snapshot.memory.metadata()?.blocks() / 8;
         // The file system's own extent blocks count too.
-        assert!(stored <= used + 4, "{stored} pages are stored for {used} with data");
+        assert!(stored <= used + 4, "{stored} pages are stored and not {used}");
     }
     Ok(())
 }

@@ -37,7 +37,7 @@ impl Memory {
     }
 
     /// Frees the whole pages in a range. The guest next finds zeros there or, in a restored
-    /// machine, the snapshot's bytes, and a later snapshot holds the same. No mapping is split.
+    /// machine, perhaps the snapshot's bytes. No mapping is split.
     #[allow(unsafe_code)]
     pub(super) fn discard(&self, address: GuestAddress, len: usize) {
         let Ok(slice) = self.ram.get_slice(address, len) else { return };

@@ -1,8 +1,8 @@
 //! The cache of working sets that calve has learned from real clones.
 //!
 //! Each snapshot has a directory, named by its id. In it, a file holds the working set of each job,
-//! and another that of a clone's start. A page is in a set if two of the first three clones used
-//! it, so no single clone can add a page or take one away. Their reports wait in `NAME.seen` until
+//! and another that of a clone's start. A page is copied ahead if two of the first three clones
+//! wrote it, so no single clone can add a page or take one away. Their reports wait in `NAME.seen` until
 //! the third has come. Any file may be deleted at any time, and is then learned again.
 
 use std::fs::{self, DirBuilder, File};
@@ -74,7 +74,8 @@ impl WorkingSets {
     /// Whether more clones should report on it.
     pub fn is_learning(&self, subject: Subject) -> bool {
         let path = self.path(subject);
-        !path.exists() || path.with_extension(SEEN).exists()
+        // A power cut can leave a file empty.
+        !path.metadata().is_ok_and(|file| file.len() > 0) || path.with_extension(SEEN).exists()
     }
 
     /// The job that a clone last ended with.
@@ -246,6 +247,7 @@ mod tests {
         (0..VOTERS).for_each(|_| report(&sets, Subject::Start, 0..2049));
         assert_eq!(written(&sets, Subject::Start), Some(Vec::new()));
         fs::write(sets.path(Subject::Start), "").unwrap();
+        assert!(sets.is_learning(Subject::Start));
         (0..2).for_each(|_| report(&sets, Subject::Start, 0..2048));
         assert_eq!(written(&sets, Subject::Start), Some(vec![(0, 2048)]));
     }

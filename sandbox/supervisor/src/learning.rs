@@ -13,6 +13,7 @@ use calve_protocol::channel;
 use calve_protocol::launch::{JobId, RestoreSpec};
 use calve_protocol::worker::RamLayout;
 use calve_snapshot::memory::{PAGE_SIZE, Pages, WorkingSet};
+use rustix::fs::PROC_SUPER_MAGIC;
 
 /// A machine's RAM has no more regions than this.
 const MAX_SPANS: usize = 4;
@@ -73,7 +74,11 @@ impl Learner {
         let receive = || {
             let layout: RamLayout = channel::receive(&self.layout_socket).ok()?;
             let is_ram = |(pages, _): &(Pages, _)| !pages.is_empty() && pages.end <= self.ram_pages;
-            (layout.spans.len() <= MAX_SPANS && layout.spans.iter().all(is_ram)).then_some(layout)
+            // Reading another kind of fd, such as a tap's, could wait for ever.
+            let is_page_map =
+                rustix::fs::fstatfs(&layout.page_map).ok()?.f_type == PROC_SUPER_MAGIC;
+            (is_page_map && layout.spans.len() <= MAX_SPANS && layout.spans.iter().all(is_ram))
+                .then_some(layout)
         };
         let RamLayout { page_map, spans } = self.layout.get_or_init(receive).as_ref()?;
         PageMap::shared(page_map.clone().into_file().ok()?).working_set(spans).ok()

@@ -2,6 +2,7 @@
 
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use calve_protocol::launch::{Claim, Event};
 use calve_protocol::worker::Held;
@@ -18,7 +19,10 @@ pub(crate) fn await_claim(
 ) -> Result<Claim> {
     let vmm_ended = || Error::Worker(WireError::Failed(worker.end().to_string()));
     if first_readable([owner, tasks])? == 1 {
+        // A worker that sends half a message must not keep this process from seeing its pool end.
+        tasks.set_read_timeout(Some(Duration::from_secs(10))).during(|| "set a timeout")?;
         channel::receive::<Held>(tasks).map_err(|_| vmm_ended())?;
+        tasks.set_read_timeout(None).during(|| "set a timeout")?;
         channel::send(owner, &Event::Pooled).during(|| "reach the pool")?;
     }
     if first_readable([owner, tasks])? == 1 {

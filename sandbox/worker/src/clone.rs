@@ -7,19 +7,24 @@ use calve_protocol::stop::WorkerExit;
 use calve_protocol::worker::{Held, RamLayout};
 use calve_protocol::{During, Fd, Result, channel};
 use calve_snapshot::StateReader;
-use calve_snapshot::memory::WorkingSet;
+use calve_snapshot::memory::{PageSet, WorkingSet};
 use calve_vm::Machine;
 
 use crate::exit::exit;
 
-/// The `learned` working set is this job's. The one that was `recorded` in the snapshot may be any
+/// The `learned` working set is this job's, or the start's. The one that was `recorded` in the snapshot may be any
 /// job's, so it only says what to read from a disk, and costs a clone no copies.
 pub(crate) fn choose_working_set(
     recorded: Option<WorkingSet>,
     learned: Option<File>,
+    ram_pages: u64,
 ) -> Option<WorkingSet> {
     let learned = learned.and_then(|file| StateReader::read_from(&file).ok()?.take().ok());
-    learned.or(recorded.map(|set| WorkingSet { written: Vec::new(), ..set }))
+    let Some(recorded) = recorded else { return learned };
+    let WorkingSet { written, used } = learned.unwrap_or_default();
+    // A set is a bit for each page up to its last, and a snapshot may name any.
+    let runs = used.into_iter().chain(recorded.used).filter(|run| run.end <= ram_pages);
+    Some(WorkingSet { written, used: PageSet::from_iter(runs).cover(WorkingSet::MAX_READS) })
 }
 
 /// Returns a call that tells the supervisor that the clone is ready, and waits for its answer.

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use calve_devices::virtio::{FrameStream, Link, TAP_IOCTLS};
 use calve_jailer::{Cgroup, seccomp};
-use calve_memory::{Stream, Userfault};
+use calve_memory::{PAGE_SIZE, Stream, Userfault};
 use calve_protocol::launch::{RestoreSpec, VmSource};
 use calve_protocol::manifest::{Manifest, NetworkKind};
 use calve_protocol::settings::Limits;
@@ -94,7 +94,8 @@ impl Worker<'_> {
             (&mut config.source, restore)
         {
             let recorded = snapshot.working_set.take().filter(|_| prefetches);
-            snapshot.working_set = clone::choose_working_set(recorded, working_set);
+            let ram_pages = (manifest.memory_mib << 20) / PAGE_SIZE as u64;
+            snapshot.working_set = clone::choose_working_set(recorded, working_set, ram_pages);
             if is_pooled {
                 snapshot.hold = Some(clone::hold_until_claimed(&fds.supervisor)?);
             }

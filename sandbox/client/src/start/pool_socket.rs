@@ -34,8 +34,10 @@ pub(super) struct Terms {
     network: NetworkKind,
     shares: Vec<Share>,
     limits: Limits,
-    /// A clone must not reach another network than its owner can, and its pids must make sense.
-    namespaces: [Option<PathBuf>; 2],
+    /// A clone must reach the same network and files as its owner, and its ids must make sense.
+    namespaces: [Option<PathBuf>; 4],
+    /// The device and inode of each of the snapshot's files.
+    files: Vec<Option<(u64, u64)>>,
 }
 
 /// The place of one snapshot's pool.
@@ -85,7 +87,13 @@ impl Plan<'_> {
     }
 
     pub(super) fn terms(&self) -> Terms {
+        let inode_of = |fd: &Fd| fd.file().metadata().ok().map(|it| (it.dev(), it.ino()));
+        let files = match &self.files {
+            Files::Restore(restore) => restore.snapshot.fds().map(inode_of).collect(),
+            Files::Boot(_) => Vec::new(),
+        };
         Terms {
+            files,
             version: VERSION.into(),
             uid: rustix::process::geteuid().as_raw(),
             is_jailed: self.builder.is_jailed,
@@ -93,7 +101,8 @@ impl Plan<'_> {
             network: self.manifest.network,
             shares: self.manifest.shares.clone(),
             limits: self.settings.limits,
-            namespaces: ["net", "pid"].map(|it| fs::read_link(format!("/proc/self/ns/{it}")).ok()),
+            namespaces: ["user", "mnt", "net", "pid"]
+                .map(|it| fs::read_link(format!("/proc/self/ns/{it}")).ok()),
         }
     }
 
