@@ -1,4 +1,5 @@
-//! Copies all that is above a disk's base into an immutable layer, for a snapshot.
+//! Copies all that is above a disk's base into an immutable layer, for a snapshot. An increment
+//! copies only what is above an earlier layer.
 //!
 //! It works like pre-copy of RAM: each pass copies what the guest has changed since the last one.
 
@@ -7,13 +8,13 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::file::Wait;
-use crate::header::BackingName;
+use crate::header::{BackingName, inspect};
 use crate::immutable::Builder;
 use crate::layer::{Source, Stack};
 use crate::layout::cluster_pieces;
-use crate::{Disk, LayerId};
+use crate::{Disk, LayerId, POISONED};
 
 /// A capture in progress, from [`Disk::begin_capture`].
 ///
@@ -22,6 +23,10 @@ pub struct Capture {
     disk: Arc<Disk>,
     builder: Builder,
     backing_name: BackingName,
+    parent: LayerId,
+    /// How many of the disk's immutable layers the parent already shows.
+    shared_layers: usize,
+    is_increment: bool,
 }
 
 impl Disk {
@@ -30,11 +35,43 @@ impl Disk {
     /// The disk stays usable, and has one capture at a time. `backing_name` is the base's path, as
     /// in [`Top::New`](crate::Top::New). The caller syncs `dest` before it publishes the file.
     pub fn begin_capture(self: &Arc<Self>, dest: File, backing_name: &str) -> Result<Capture> {
-        self.require_chain("captured")?.check_intact()?;
+        let chain = self.require_chain("captured")?;
+        chain.check_intact()?;
         let backing_name = BackingName::new(backing_name.into())?;
         let builder = Builder::new(dest, self.size())?;
         self.dirty.start(self.size())?;
-        Ok(Capture { disk: Arc::clone(self), builder, backing_name })
+        let (disk, parent) = (Arc::clone(self), chain.base_id);
+        Ok(Capture { disk, builder, backing_name, parent, shared_layers: 1, is_increment: false })
+    }
+
+    /// Like [`Self::begin_capture`], for a layer over `parent`. That must be one of the disk's own
+    /// immutable layers, or an earlier increment of this very disk.
+    ///
+    /// Over the last increment, it holds only what has changed since then.
+    pub fn begin_increment(
+        self: &Arc<Self>,
+        dest: File,
+        parent: &File,
+        backing_name: &str,
+    ) -> Result<Capture> {
+        let id_of = |file| {
+            let info = inspect(file)?;
+            info.map(|it| it.id).ok_or_else(|| Error::Invalid("the parent is not a layer".into()))
+        };
+        let mut capture = self.begin_capture(dest, backing_name)?;
+        let lower = &self.require_chain("captured")?.lower;
+        (capture.parent, capture.shared_layers) = (id_of(parent)?, lower.len());
+        capture.is_increment = true;
+        for (index, layer) in lower.iter().enumerate() {
+            if id_of(layer.file.as_file())? == capture.parent {
+                capture.shared_layers = index + 1;
+            }
+        }
+        if *self.last_increment.lock().expect(POISONED) == Some(capture.parent) {
+            self.dirty.take();
+            self.since_increment.peek().into_iter().for_each(|range| self.dirty.record(range));
+        }
+        Ok(capture)
     }
 }
 
@@ -54,19 +91,26 @@ impl Capture {
     /// No change may be in progress, and a flush that is in progress is waited for.
     pub fn finish(mut self) -> Result<LayerId> {
         self.copy_changes()?;
-        let chain = self.disk.require_chain("captured")?;
-        chain.check_intact()?;
-        self.builder.finish(Some((chain.base_id, &self.backing_name)))
+        let disk = &self.disk;
+        disk.require_chain("captured")?.check_intact()?;
+        let id = self.builder.finish(Some((self.parent, &self.backing_name)))?;
+        if self.is_increment {
+            disk.since_increment.stop();
+            disk.since_increment.start(disk.size())?;
+            disk.since_increment.take();
+            *disk.last_increment.lock().expect(POISONED) = Some(id);
+        }
+        Ok(id)
     }
 
     fn copy(&mut self, ranges: &[Range<u64>]) -> Result<u64> {
-        let Self { disk, builder, .. } = self;
+        let Self { disk, builder, shared_layers, .. } = self;
         let chain = disk.require_chain("captured")?;
-        let above_base = Stack { lower: &chain.lower[1..], ..chain.stack() };
+        let above_parent = Stack { lower: &chain.lower[*shared_layers..], ..chain.stack() };
         let mut copied = 0;
         for range in ranges {
             let range = range.start..range.end.min(disk.size());
-            above_base.walk(range, Wait::Yes, |extent, source| match source {
+            above_parent.walk(range, Wait::Yes, |extent, source| match source {
                 // Nothing ever becomes absent again, so no earlier pass has to be undone.
                 Source::Absent => Ok(()),
                 Source::Zero => {

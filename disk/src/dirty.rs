@@ -1,4 +1,4 @@
-//! Which parts of a disk a capture has yet to copy.
+//! Which parts of a disk have changed: since a capture's last pass, or since the last increment.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -55,6 +55,12 @@ impl DirtyRanges {
             (start, end) = (start.min(other_start), end.max(other_end));
         }
         changed.insert(start, end);
+    }
+
+    /// The ranges that have changed so far.
+    pub(crate) fn peek(&self) -> Vec<Range<u64>> {
+        let changed = self.changed.lock().expect(POISONED);
+        changed.iter().flatten().map(|(&start, &end)| start..end).collect()
     }
 
     /// Takes the ranges that have changed so far, which the caller must then copy.

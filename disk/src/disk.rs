@@ -3,7 +3,7 @@
 use std::fmt;
 use std::fs::File;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use vm_memory::VolatileSlice;
 use vm_memory::bitmap::BitmapSlice;
@@ -25,6 +25,8 @@ pub struct Disk {
     size: u64,
     storage: Storage,
     pub(crate) dirty: DirtyRanges,
+    pub(crate) last_increment: Mutex<Option<LayerId>>,
+    pub(crate) since_increment: DirtyRanges,
 }
 
 enum Storage {
@@ -111,6 +113,14 @@ impl Disk {
         }
     }
 
+    /// Makes every change that finished before this call outlast this process, but not the host.
+    pub fn flush_to_cache(&self) -> Result<()> {
+        match self.target() {
+            Ok(Target::Private(private, _)) => private.flush_to_cache(),
+            Ok(Target::Raw(_)) | Err(_) => Ok(()),
+        }
+    }
+
     /// Gives storage back to the host where it can. Each byte then reads as zero or as before.
     pub fn discard(&self, offset: u64, len: u64) -> Result<()> {
         self.change(offset, len, |target, range| match target {
@@ -142,7 +152,13 @@ impl Disk {
     }
 
     fn new(size: u64, storage: Storage) -> Self {
-        Self { size, storage, dirty: DirtyRanges::default() }
+        Self {
+            size,
+            storage,
+            dirty: DirtyRanges::default(),
+            last_increment: Mutex::default(),
+            since_increment: DirtyRanges::default(),
+        }
     }
 
     fn change(
@@ -154,6 +170,8 @@ impl Disk {
         let range = self.range(offset, len)?;
         let result = apply(self.target()?, range.clone());
         // Also after a failure, which may have taken effect in part.
+        // A capture that begins between these two finds the change in the first.
+        self.since_increment.record(range.clone());
         self.dirty.record(range);
         result
     }

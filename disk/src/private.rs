@@ -170,8 +170,17 @@ impl PrivateLayer {
         self.layer.file.sync()
     }
 
+    /// Writes the tables with no sync, which is enough while the host's cache lasts.
+    pub(crate) fn flush_to_cache(&self) -> Result<()> {
+        self.write_tables_after(|| Ok(()))
+    }
+
     /// Writes the tables that changed, once all that they point to is durable.
     fn write_tables(&self) -> Result<()> {
+        self.write_tables_after(|| self.layer.file.sync())
+    }
+
+    fn write_tables_after(&self, barrier: impl FnOnce() -> Result<()>) -> Result<()> {
         let _write_back = self.write_back.lock().expect(POISONED);
         // A copy, because entries that change during the sync point to data that it may miss.
         let changes = self.layer.map.take_changes();
@@ -179,7 +188,7 @@ impl PrivateLayer {
             return Ok(());
         }
         self.with_allocator(|allocator| allocator.write(self.file()))
-            .and_then(|()| self.layer.file.sync())
+            .and_then(|()| barrier())
             .and_then(|()| changes.write(self.file()))
             .inspect_err(|_| self.layer.map.return_changes(&changes))
     }

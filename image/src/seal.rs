@@ -1,11 +1,12 @@
 //! Shows that the files of a cache entry are as they were published.
 //!
 //! While a file's inode, size and times are the same, it is not read. If they differ, as after the
-//! cache was copied, its checksum decides.
+//! cache was copied, its checksum decides. A sandbox's checkpoints are hard links to its base, and
+//! each sets that file's ctime, so the ctime of a file with several names does not count.
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
@@ -23,6 +24,8 @@ const PAGE: usize = ext4::BLOCK as usize;
 struct SealedFile {
     name: String,
     stat: String,
+    #[serde(default)]
+    stat_without_ctime: String,
     checksum: u32,
 }
 
@@ -42,7 +45,9 @@ fn check(dir: &Path) -> io::Result<bool> {
     let mut files: Vec<SealedFile> = serde_json::from_slice(&fs::read(dir.join(SEAL))?)?;
     let mut is_outdated = false;
     for sealed in &mut files {
-        if Key::new().stat(&dir.join(&sealed.name).symlink_metadata()?).finish() != sealed.stat {
+        let stat = dir.join(&sealed.name).symlink_metadata()?;
+        let is_only_linked = stat.nlink() > 1 && without_ctime(&stat) == sealed.stat_without_ctime;
+        if !is_only_linked && Key::new().stat(&stat).finish() != sealed.stat {
             let found = fingerprint(dir, &sealed.name)?;
             if found.checksum != sealed.checksum {
                 return Ok(false);
@@ -72,7 +77,16 @@ fn fingerprint(dir: &Path, name: &str) -> io::Result<SealedFile> {
     let stat = file.metadata()?;
     wait_for_next_tick(&stat);
     let checksum = checksum(&file, stat.len())?;
-    Ok(SealedFile { name: name.into(), stat: Key::new().stat(&stat).finish(), checksum })
+    Ok(SealedFile {
+        name: name.into(),
+        stat: Key::new().stat(&stat).finish(),
+        stat_without_ctime: without_ctime(&stat),
+        checksum,
+    })
+}
+
+fn without_ctime(stat: &fs::Metadata) -> String {
+    format!("{} {} {}.{}", stat.ino(), stat.len(), stat.mtime(), stat.mtime_nsec())
 }
 
 /// Leaves out pages of zeros, because a copy may have more holes or fewer.

@@ -148,6 +148,7 @@ impl Attachments {
             DeviceConfig::Drive(drive) => Resource::Disk(DiskFiles {
                 image: self.disks.remove(&drive.id)?,
                 layer: self.layers.remove(&drive.id),
+                increments: Vec::new(),
                 overlay: self.overlays.remove(&drive.id),
                 stream: None,
             }),

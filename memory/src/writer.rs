@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use calve_snapshot::memory::{
     Image, ImageFile, MAX_RUNS, MappedBuffer, PAGE_SIZE, PageSet, Pages, chunk_buffer, chunks,
@@ -48,12 +48,18 @@ impl<'a> ImageWriter<'a> {
     }
 
     /// The first pass. Clean pages are not touched: they are zero, or are read from the files that
-    /// back them. If `is_parent_the_backing`, they need not even be read.
+    /// back them. They need not even be read if `is_parent_the_backing`, or where the parent has
+    /// them from the same files.
     pub fn write_all(&mut self, is_parent_the_backing: bool) -> Result<()> {
         let mut parent_buffer = chunk_buffer();
+        let [backing, parent] = [self.ram.image(), self.parent].map(|it| it.and_then(Sources::of));
         for chunk in chunks(0..self.ram.pages()) {
-            self.write_chunk(chunk, is_parent_the_backing, &mut parent_buffer)
-                .during(|| WRITING)?;
+            let is_shared = |(backing, parent): (&Sources<'_>, &Sources<'_>)| {
+                backing.at(chunk.clone()).eq(parent.at(chunk.clone()))
+            };
+            let skips_clean = is_parent_the_backing
+                || backing.as_ref().zip(parent.as_ref()).is_some_and(is_shared);
+            self.write_chunk(chunk, skips_clean, &mut parent_buffer).during(|| WRITING)?;
         }
         Ok(())
     }
@@ -143,6 +149,21 @@ impl<'a> ImageWriter<'a> {
         // A file that was truncated during the copy would have looked like a hole.
         self.ram.check_backing()?;
         Ok(runs)
+    }
+}
+
+/// An image, and the device and inode of each of its files.
+struct Sources<'a>(&'a Image, Vec<(u64, u64)>);
+
+impl<'a> Sources<'a> {
+    fn of(image: &'a Image) -> Option<Self> {
+        let files = image.files().iter().map(|file| file.metadata().map(|it| (it.dev(), it.ino())));
+        Some(Self(image, files.collect::<io::Result<_>>().ok()?))
+    }
+
+    /// Splits `pages` by the file that holds them.
+    fn at(&self, pages: Pages) -> impl Iterator<Item = (Pages, (u64, u64))> {
+        self.0.pieces(pages).into_iter().map(|(pages, file)| (pages, self.1[file]))
     }
 }
 

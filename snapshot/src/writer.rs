@@ -74,8 +74,10 @@ pub struct SnapshotFiles {
 pub struct LayerFile {
     /// The empty file.
     pub file: File,
-    /// The path by which its qcow2 header names the base.
+    /// The path by which its qcow2 header names the file below it.
     pub base_name: String,
+    /// The earlier layer that it lies over, if it is not to lie over the base.
+    pub parent: Option<File>,
 }
 
 /// Which pages of RAM a snapshot stores.
@@ -140,7 +142,10 @@ impl SnapshotWriter {
         let mut layers = BTreeMap::new();
         for DiskBase { id, file, .. } in bases {
             let file = directory.add_disk(id, file)?;
-            layers.insert(id.clone(), LayerFile { file, base_name: directory::disk_base(id) });
+            layers.insert(
+                id.clone(),
+                LayerFile { file, base_name: directory::disk_base(id), parent: None },
+            );
         }
         let contents = match parent {
             Some(parent) => Contents::Diff(parent.info().id, parent.image),
@@ -157,7 +162,10 @@ impl SnapshotWriter {
         for base in bases {
             let path = layer_path(state_path, &base.id);
             let base_name = backing_name(&path, &base.path).to_string_lossy().into();
-            layers.insert(base.id.clone(), LayerFile { file: loose.add(&path)?, base_name });
+            layers.insert(
+                base.id.clone(),
+                LayerFile { file: loose.add(&path)?, base_name, parent: None },
+            );
         }
         let contents = Contents::Full;
         let files = SnapshotFiles { state, memory, layers, contents, will_be_synced: true };
@@ -169,7 +177,7 @@ impl SnapshotWriter {
         let mut layers = BTreeMap::new();
         for DiskBase { id, .. } in bases {
             let base_name = directory::disk_base(id);
-            layers.insert(id.clone(), LayerFile { file: create()?, base_name });
+            layers.insert(id.clone(), LayerFile { file: create()?, base_name, parent: None });
         }
         let contents = if is_diff { Contents::DiffFromOrigin } else { Contents::Full };
         let (state, memory) = (create()?, create()?);

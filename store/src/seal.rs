@@ -11,6 +11,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use calve_memory::page_server::SOCKET;
+use calve_snapshot::directory::MEMORY;
 
 pub(crate) const SEAL: &str = "seal";
 const FIRST_LINE: &str = "calve cache entry\n";
@@ -46,7 +47,27 @@ pub(crate) fn invalidate(directory: &Path) {
 
 /// Whether no file has changed, come or gone since the directory was sealed.
 pub(crate) fn matches(directory: &Path) -> bool {
-    list(directory).is_ok_and(|(list, _)| read(directory, list.len() + 1) == list.as_bytes())
+    let Ok((list, _)) = list(directory) else { return false };
+    // A ctime may have had more digits.
+    let sealed = read(directory, 2 * list.len());
+    let sealed = String::from_utf8_lossy(&sealed);
+    sealed.lines().count() == list.lines().count()
+        && sealed
+            .lines()
+            .zip(list.lines())
+            .all(|(old, new)| old == new || is_only_linked(directory, old, new))
+}
+
+/// A sandbox's checkpoints are hard links to its snapshot's RAM and disks, and each sets their ctime.
+fn is_only_linked(directory: &Path, old: &str, new: &str) -> bool {
+    let is_shared = |name: &&str| *name == MEMORY || name.ends_with(".qcow2");
+    let without_ctime = |line| str::rsplit_once(line, '(').map(|(rest, _)| rest);
+    let file = new
+        .split('"')
+        .nth(1)
+        .filter(is_shared)
+        .and_then(|name| directory.join(name).metadata().ok());
+    without_ctime(old) == without_ctime(new) && file.is_some_and(|file| file.nlink() > 1)
 }
 
 /// Whether the directory was ever sealed.

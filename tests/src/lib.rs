@@ -14,6 +14,7 @@
 //! | `CALVE_TEST_RELEASES` | The earlier releases, as `tools/releases/build` prints them |
 //! | `CALVE_TEST_S3` | The S3 server, as `tools/s3/server` prints it |
 //! | `CALVE_TEST_CLONES` | How many clones of a Python worker to check; 2 or more, and by default 2 |
+//! | `CALVE_TEST_STEPS` | How many suspends, checkpoints, rollbacks and forks a Linux guest goes through; by default 8 |
 //! | `CALVE_TEST_SEED` | Chooses the moments at which commands are killed, and the steps that fail |
 //! | `CALVE_TEST_THOROUGH` | If 1, the soak and the fault tests run at full length |
 //! | `CALVE_LAB` | Set by `tools/lab/kvm-lab`, whose kernel is thrown away afterwards |

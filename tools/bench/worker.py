@@ -2,6 +2,7 @@
 
     worker.py console KIND    as init: answers each job that is named on the serial console
     worker.py sandbox KIND    as a main process: in each clone, answers the job in its input
+    worker.py rollback KIND   as a detached process: after each rollback, answers the small job
 
 KIND is `plain` or `numpy`. They are apart, so that the plain jobs' guest holds nothing of NumPy.
 """
@@ -76,6 +77,17 @@ def serve_clone(jobs: Jobs) -> None:
     os._exit(0)
 
 
+def serve_rollback(jobs: Jobs) -> None:
+    runs = [time_job(jobs["small"]) for _ in range(4)][1:]
+    with open("/run/waiting.json", "w") as report:
+        json.dump(runs, report)
+    with open("/run/calve/cloned") as cloned:
+        cloned.read()
+    print(f"= {jobs['small']():x}", flush=True)
+    os._exit(0)
+
+
 if __name__ == "__main__":
-    serve = {"console": serve_console, "sandbox": serve_clone}[sys.argv[1]]
+    modes = {"console": serve_console, "sandbox": serve_clone, "rollback": serve_rollback}
+    serve = modes[sys.argv[1]]
     serve({"plain": plain_jobs, "numpy": numpy_jobs}[sys.argv[2]]())

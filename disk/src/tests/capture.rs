@@ -155,3 +155,47 @@ fn a_disk_has_one_capture_at_a_time() {
     begin(&directory, &disk).finish().unwrap();
     assert_captured(&directory, &model);
 }
+
+#[test]
+fn an_increment_shows_the_disk_over_any_earlier_layer() {
+    for seed in 0..4 {
+        let rng = &mut Rng::with_seed(seed);
+        let (directory, mut model, mut disk) = setup(rng);
+        let mut chain = vec!["base".to_owned()];
+        for step in 0..12 {
+            model.exercise(rng, &disk, 3);
+            if rng.u8(..4) == 0 {
+                chain.truncate(rng.usize(1..=chain.len()));
+            }
+            let (name, below) = (format!("increment{step}"), &chain[chain.len() - 1]);
+            let parent = directory.read_only(below);
+            disk.begin_increment(directory.create(&name), &parent, below)
+                .unwrap()
+                .finish()
+                .unwrap();
+            // One that could not be published is forgotten.
+            if rng.u8(..4) == 0 {
+                continue;
+            }
+            chain.push(name);
+            let names: Vec<_> = chain.iter().map(String::as_str).collect();
+            model.assert_matches(&directory.open(&names, Top::None).unwrap());
+            if rng.u8(..4) == 0 {
+                disk = directory.new_disk(&names, &format!("top{step}"));
+            }
+        }
+    }
+}
+
+#[test]
+fn an_increment_over_the_last_one_copies_only_what_has_changed_since() {
+    let rng = &mut Rng::with_seed(0);
+    let (directory, _, disk) = setup(rng);
+    for (below, name, len) in [("base", "first", 4 * CLUSTER), ("first", "second", 3)] {
+        write(&disk, 0, &noise(rng, len)).unwrap();
+        let parent = directory.read_only(below);
+        let mut capture = disk.begin_increment(directory.create(name), &parent, below).unwrap();
+        assert_eq!(capture.copy_changes().unwrap(), len.next_multiple_of(SUBCLUSTER));
+        capture.finish().unwrap();
+    }
+}

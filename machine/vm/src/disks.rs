@@ -30,7 +30,7 @@ pub(crate) fn open_drive(
     files: DiskFiles,
     saved: Option<&SavedBackend>,
 ) -> Result<AnyBackend> {
-    let DiskFiles { image, layer, overlay, stream } = files;
+    let DiskFiles { image, layer, increments, overlay, stream } = files;
     config.path = image.path;
     let device = DeviceConfig::Drive(config.clone());
     let mut is_scratch = false;
@@ -45,13 +45,13 @@ pub(crate) fn open_drive(
             }
         };
         let mut lower = Vec::new();
-        for file in [image.file].into_iter().chain(layer) {
+        for file in [image.file].into_iter().chain(layer).chain(increments) {
             let streamed = stream.as_ref().map(|stream| stream.of(&file)).transpose();
             let streamed = streamed.map_err(Error::during("identify a disk's file"))?;
             lower.push((file, streamed.map(|it| Arc::new(PageServer(it)) as Arc<dyn Supplier>)));
         }
         Disk::supplied(lower, top)
-    } else if layer.is_some() || overlay.is_some() {
+    } else if layer.is_some() || !increments.is_empty() || overlay.is_some() {
         let problem = "is not copy-on-write, so it takes no layer and no overlay";
         return Err(Error::Config(format!("{device} {problem}")));
     } else {

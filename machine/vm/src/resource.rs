@@ -51,6 +51,8 @@ pub struct DiskFiles {
     pub image: OpenFile,
     /// What a snapshot captured over the base.
     pub layer: Option<File>,
+    /// Later layers, each over the one before.
+    pub increments: Vec<File>,
     /// Takes the writes to a copy-on-write drive.
     pub overlay: Option<Overlay>,
     /// Fetches the base and the layer, if they are still being downloaded.

@@ -47,6 +47,8 @@ pub struct Builder {
     pub(crate) may_use_pool: bool,
     pub(crate) may_stream: bool,
     pub(crate) keeps_random_state: bool,
+    pub(crate) resumes: bool,
+    pub(crate) idle_timeout: Option<Duration>,
     pub(crate) traces_start: bool,
     pub(crate) traces_exits: bool,
     pub(crate) gdb: Option<GdbSpec>,
@@ -98,6 +100,8 @@ impl Builder {
             may_use_pool: true,
             may_stream: true,
             keeps_random_state: false,
+            resumes: false,
+            idle_timeout: None,
             traces_start: false,
             traces_exits: false,
             gdb: None,
@@ -300,6 +304,19 @@ impl Builder {
         self
     }
 
+    /// Once it is detached, [suspends](crate::Sandbox::suspend) it whenever it has been idle for
+    /// this long: with no client connected, no network traffic, and less than a tenth of a CPU used.
+    pub fn idle_suspend(self, timeout: Duration) -> Self {
+        Self { idle_timeout: Some(timeout), ..self }
+    }
+
+    /// Has the guest go on as the sandbox that [`Sandbox::suspend_to`](crate::Sandbox::suspend_to)
+    /// saved, and not as a clone of it. It keeps its commands and its machine id, and a ready call
+    /// does not return. It is reseeded all the same.
+    pub fn resume(self) -> Self {
+        Self { resumes: true, ..self }
+    }
+
     /// Gives up with [`Error::StartTimedOut`](crate::Error::StartTimedOut) if the guest takes no
     /// commands this long after its VM has started. The default is five minutes or, with
     /// [`Self::gdb`], no limit.
@@ -370,17 +387,5 @@ impl Builder {
     /// jailed VMM gets that file descriptor to do so.
     pub fn trace_exits(self) -> Self {
         Self { traces_exits: true, ..self }
-    }
-
-    /// The `calve` program to run, as [`Self::program`] describes.
-    pub(crate) fn find_program(&self) -> PathBuf {
-        if let Some(program) = &self.program {
-            return program.clone();
-        }
-        if let Some(program) = std::env::var_os("CALVE_PROGRAM") {
-            return program.into();
-        }
-        let beside = std::env::current_exe().map(|own| own.with_file_name("calve"));
-        beside.ok().filter(|path| path.is_file()).unwrap_or_else(|| "calve".into())
     }
 }

@@ -8,7 +8,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use crate::error::{During, from_image};
+use calve_home::saved::{Place, SavedStates};
+
+use crate::error::{During, from_image, from_protocol};
 use crate::{Home, Result};
 
 /// One of the caches in a [`Home`].
@@ -22,9 +24,11 @@ pub enum CacheKind {
     Snapshots,
     /// The working sets that calve has learned from clones.
     WorkingSets,
+    /// The checkpoints of every sandbox. Unlike the others, they cannot be made again.
+    Checkpoints,
 }
 
-/// One image, snapshot or working set in a cache. calve makes or fetches it again if it is removed.
+/// One image, snapshot, working set or checkpoint.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CacheEntry {
@@ -42,14 +46,15 @@ pub struct CacheEntry {
 
 impl CacheKind {
     /// Every kind.
-    pub const ALL: &[Self] = &[Self::Images, Self::Snapshots, Self::WorkingSets];
+    pub const ALL: &[Self] = &[Self::Images, Self::Snapshots, Self::WorkingSets, Self::Checkpoints];
 
-    /// The name of its directory, by which `calve df` and `calve prune` know it too.
+    /// The name by which `calve df` and `calve prune` know it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Images => "images",
             Self::Snapshots => "snapshots",
             Self::WorkingSets => "working-sets",
+            Self::Checkpoints => "checkpoints",
         }
     }
 }
@@ -58,6 +63,9 @@ impl Home {
     /// What one cache holds on this host, the least recently used first. Files that calve did not
     /// put there are left out.
     pub fn cached(&self, kind: CacheKind) -> Result<Vec<CacheEntry>> {
+        if kind == CacheKind::Checkpoints {
+            return self.prune_checkpoints(|_| false).map(|(kept, _)| kept);
+        }
         let Some(contents) = self.contents(kind)? else { return Ok(Vec::new()) };
         let mut entries = Vec::new();
         for (path, is_in_use) in contents.list()? {
@@ -86,6 +94,9 @@ impl Home {
         kind: CacheKind,
         mut is_chosen: impl FnMut(&CacheEntry) -> bool,
     ) -> Result<Vec<CacheEntry>> {
+        if kind == CacheKind::Checkpoints {
+            return self.prune_checkpoints(is_chosen).map(|(_, removed)| removed);
+        }
         let Some(contents) = self.contents(kind)? else { return Ok(Vec::new()) };
         let mut removed = Vec::new();
         for entry in self.cached(kind)? {
@@ -94,6 +105,39 @@ impl Home {
             }
         }
         Ok(removed)
+    }
+
+    /// Returns the checkpoints that are kept, and those that are removed.
+    fn prune_checkpoints(
+        &self,
+        mut is_chosen: impl FnMut(&CacheEntry) -> bool,
+    ) -> Result<(Vec<CacheEntry>, Vec<CacheEntry>)> {
+        let (registry, mut kept, mut removed) = (self.registry()?, Vec::new(), Vec::new());
+        let mut prune = || {
+            for record in registry.list()? {
+                let Some((directory, _)) = registry.find(&record.info.name)? else { continue };
+                let Some(mut states) = SavedStates::open(&directory)? else { continue };
+                for (tag, summary) in states.checkpoints()? {
+                    let entry = CacheEntry {
+                        kind: CacheKind::Checkpoints,
+                        path: states.path_of(Place::Checkpoint(&tag))?,
+                        bytes: summary.stored_bytes,
+                        last_used: summary.created,
+                        is_in_use: false,
+                    };
+                    if !is_chosen(&entry) {
+                        kept.push(entry);
+                        continue;
+                    }
+                    states = states.locked()?;
+                    removed.extend(states.delete(Place::Checkpoint(&tag))?.then_some(entry));
+                }
+            }
+            Ok(())
+        };
+        prune().map_err(from_protocol)?;
+        kept.sort_by_key(|entry| entry.last_used);
+        Ok((kept, removed))
     }
 
     /// `None` if that cache has never been used.
@@ -106,6 +150,7 @@ impl Home {
             CacheKind::Images => Box::new(calve_image::Cache::new(directory).map_err(from_image)?),
             CacheKind::Snapshots => Box::new(calve_store::Cache::without_limit(directory)),
             CacheKind::WorkingSets => Box::new(WorkingSets(directory)),
+            CacheKind::Checkpoints => return Ok(None),
         }))
     }
 }

@@ -166,7 +166,12 @@ mod tests {
         let process = calve_agent::Agent::new(move || client.try_clone()).attach(None).unwrap();
         let home = tempfile::tempdir().unwrap();
         let directory = calve_home::Directory::open(home.path().into()).unwrap().unwrap().into();
-        let stop_watcher = StopWatcher { name: "flood".into(), directory, message: None };
+        let stop_watcher = StopWatcher {
+            name: "flood".into(),
+            directory,
+            message: None,
+            since: std::time::SystemTime::now(),
+        };
         let error =
             Child::new(process.unwrap(), None, stop_watcher).wait_with_output().unwrap_err();
         assert!(

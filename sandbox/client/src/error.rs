@@ -96,6 +96,22 @@ pub enum Error {
         #[source]
         cause: io::Error,
     },
+    /// The sandbox of this name is suspended, and the operation does not resume it.
+    #[error("the sandbox {0:?} is suspended")]
+    Suspended(String),
+    /// The sandbox of this name was suspended or rolled back during the operation. After a suspend,
+    /// a command goes on as a detached process.
+    #[error("the sandbox {0:?} was suspended or rolled back meanwhile")]
+    Interrupted(String),
+    /// The sandbox has no checkpoint with this tag.
+    #[error("the sandbox {sandbox:?} has no checkpoint called {tag:?}")]
+    #[non_exhaustive]
+    NoCheckpoint {
+        /// The sandbox's name.
+        sandbox: String,
+        /// The tag.
+        tag: String,
+    },
 }
 
 /// Why a sandbox stopped.

@@ -14,6 +14,7 @@ const MAX_NAME_LEN: usize = 63;
 pub struct Home {
     pub(crate) state: PathBuf,
     pub(crate) cache: PathBuf,
+    pub(crate) program: Option<PathBuf>,
 }
 
 impl Home {
@@ -21,7 +22,7 @@ impl Home {
     pub fn at(directory: impl AsRef<Path>) -> Result<Self> {
         let directory = directory.as_ref();
         let state = std::path::absolute(directory).during(|| format!("resolve {directory:?}"))?;
-        Ok(Self { cache: state.clone(), state })
+        Ok(Self { cache: state.clone(), state, program: None })
     }
 
     /// `$CALVE_HOME`, or else `calve` in XDG's directories for state and for caches.
@@ -30,7 +31,25 @@ impl Home {
         let (state, cache) = directories.ok_or_else(|| {
             Error::Config("there is no place to keep sandboxes; set HOME or CALVE_HOME".into())
         })?;
-        Ok(Self { state: Self::at(state)?.state, cache: Self::at(cache)?.cache })
+        Ok(Self { state: Self::at(state)?.state, cache: Self::at(cache)?.cache, program: None })
+    }
+
+    /// Runs this `calve` to resume, roll back or boot its sandboxes, and for a builder that names no
+    /// [program](crate::Builder::program) of its own.
+    #[must_use]
+    pub fn program(self, path: impl AsRef<Path>) -> Self {
+        Self { program: Some(path.as_ref().into()), ..self }
+    }
+
+    pub(crate) fn find_program(&self) -> PathBuf {
+        if let Some(program) = &self.program {
+            return program.clone();
+        }
+        if let Some(program) = std::env::var_os("CALVE_PROGRAM") {
+            return program.into();
+        }
+        let beside = std::env::current_exe().map(|own| own.with_file_name("calve"));
+        beside.ok().filter(|path| path.is_file()).unwrap_or_else(|| "calve".into())
     }
 
     /// Every sandbox of this host, oldest first. This also clears away what killed processes left

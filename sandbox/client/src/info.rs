@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddrV4};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use calve_protocol::record::Record;
 
@@ -13,7 +13,7 @@ use crate::settings::{Limits, Origin, SharedDirectory};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Info {
-    /// Its name. The guest's hostname is the name that it was started with.
+    /// Its name. The guest's hostname is the name that it had when its VM started.
     pub name: String,
     /// When it was started.
     pub started: SystemTime,
@@ -61,13 +61,19 @@ pub struct Info {
     pub shares: Vec<SharedDirectory>,
     /// What it was started from, unless another release of calve started it.
     pub origin: Option<Origin>,
+    /// Whether it is [suspended](crate::Sandbox::suspend). It then has no processes, and the pids
+    /// here are those that it last had.
+    pub is_suspended: bool,
+    /// How long it may be idle before it is suspended.
+    pub idle_timeout: Option<Duration>,
+    pub(crate) first_supervisor_pid: u32,
 }
 
 impl Info {
     /// An identifier that no other sandbox of this name has had or will have.
     pub fn id(&self) -> String {
         let started = self.started.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        format!("{:x}{:06x}", started.as_nanos(), self.supervisor_pid)
+        format!("{:x}{:06x}", started.as_nanos(), self.first_supervisor_pid)
     }
 
     pub(crate) fn of(record: Record) -> Self {
@@ -91,6 +97,9 @@ impl Info {
             ran_out_of_memory: recorded.ran_out_of_memory,
             waits_for_space: recorded.waits_for_space && stop.is_none(),
             stop,
+            is_suspended: recorded.is_suspended,
+            idle_timeout: settings.relaunch.idle_timeout,
+            first_supervisor_pid: recorded.first_supervisor_pid.unwrap_or(recorded.supervisor_pid),
             deadline: settings.deadline,
             labels: settings.labels,
             limits: Limits::of(settings.limits),

@@ -42,6 +42,7 @@ mod files;
 mod follow;
 mod home;
 mod info;
+mod life;
 mod main_timeout;
 mod manage;
 mod owner;
@@ -67,6 +68,7 @@ pub use files::{
 };
 pub use home::Home;
 pub use info::Info;
+pub use life::Checkpoint;
 pub use manage::{GuestUsage, Usage};
 pub use process::{Process, ProcessInfo, ProcessOutput};
 pub use progress::{Phase, Progress};

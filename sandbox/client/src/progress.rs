@@ -24,4 +24,6 @@ pub enum Phase {
     Unpacking,
     /// The root disk is being written to the cache.
     Storing,
+    /// A suspended sandbox is going to a store.
+    Uploading,
 }

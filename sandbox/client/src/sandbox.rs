@@ -18,7 +18,7 @@ use crate::error::{During, from_protocol};
 use crate::home::check_name;
 use crate::{Child, Command, Error, Home, Info, Result};
 
-/// A running sandbox. If this handle started it, dropping the handle removes it.
+/// A sandbox. If this handle started it, dropping the handle removes it.
 #[derive(Debug)]
 pub struct Sandbox {
     pub(crate) home: Home,
@@ -68,7 +68,8 @@ impl Home {
 }
 
 impl Sandbox {
-    pub(crate) fn new(home: Home, connection: Connection) -> Self {
+    pub(crate) fn new(home: Home, mut connection: Connection) -> Self {
+        connection.waker = Some(home.waker(&connection.directory, connection.name()));
         Self { home, connection, image_command: ImageCommand::default() }
     }
 
@@ -156,32 +157,48 @@ impl Sandbox {
         if let Some(owner) = self.connection.owner.take() {
             owner.release();
         }
+        if let Err(error) = self.start_attendant() {
+            log::warn!("{:?} will not be suspended when it is idle: {error}", self.name());
+        }
         Ok(self.info())
     }
 
-    /// Stops the sandbox at once, and removes it with its disk and its logs.
+    /// Stops the sandbox at once, and removes it with its disk, its checkpoints and its logs.
     ///
     /// It returns once the guest can no longer run, and its name and published ports are free. The
     /// host gets its memory and disk space back [a moment later](Home::wait_for_teardown).
     /// Dropping a sandbox does the same.
     pub fn remove(self) -> Result<()> {
+        if self.ask_to_remove()? {
+            return Ok(());
+        }
+        let (directory, lock) = (&self.connection.directory, self.lock_for_removal()?);
+        let waiting = || format!("wait for {:?} to end", self.name());
+        // It may have been between two supervisors.
+        while lock.is_some() && directory.is_live().during(waiting)? {
+            if self.ask_to_remove()? {
+                return Ok(());
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        directory.wait_until_dead().during(waiting)?;
+        self.home.registry()?.clear(directory).map_err(from_protocol)
+    }
+
+    /// Returns whether a supervisor has said that the name is free.
+    fn ask_to_remove(&self) -> Result<bool> {
         use ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound};
         let has_exited = |cause: &io::Error| {
             matches!(cause.kind(), NotFound | ConnectionRefused | ConnectionReset | BrokenPipe)
         };
         match self.connection.send(&Request::Remove) {
-            Err(cause) if has_exited(&cause) => {}
+            Err(cause) if has_exited(&cause) => Ok(false),
             sent => {
                 let socket =
                     sent.during(|| format!("reach the supervisor of {:?}", self.name()))?;
-                if let Ok(Reply::Ok(())) = channel::receive(&socket) {
-                    return Ok(());
-                }
+                Ok(matches!(channel::receive(&socket), Ok(Reply::Ok(()))))
             }
         }
-        let directory = &self.connection.directory;
-        directory.wait_until_dead().during(|| format!("wait for {:?} to end", self.name()))?;
-        self.home.registry()?.clear(directory).map_err(from_protocol)
     }
 }
 

@@ -48,7 +48,11 @@ impl OpenSnapshot {
         let mut disk = None;
         if manifest.has_disk {
             let base = file(&directory::disk_base(ROOT_DRIVE))?;
-            disk = Some(DiskFds { base, layer: file(&directory::disk_layer(ROOT_DRIVE))? });
+            disk = Some(DiskFds {
+                base,
+                layer: file(&directory::disk_layer(ROOT_DRIVE))?,
+                increments: Vec::new(),
+            });
         }
         let (state, memory) = (file(directory::STATE)?, MemoryFds::of(&chain.image));
         Ok(Self {

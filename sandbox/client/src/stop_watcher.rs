@@ -2,7 +2,7 @@
 
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use calve_home::Directory;
 use calve_protocol::channel;
@@ -65,6 +65,8 @@ pub(crate) struct StopWatcher {
     pub(crate) directory: Arc<Directory>,
     /// Only the owner has it. Any other client reads the sandbox's record.
     pub(crate) message: Option<Arc<StopMessage>>,
+    /// A VM that has started after this is not the one that the operation was using.
+    pub(crate) since: SystemTime,
 }
 
 impl StopWatcher {
@@ -74,21 +76,33 @@ impl StopWatcher {
     }
 
     pub(crate) fn why_unreachable_within(&self, timeout: Duration) -> Option<Error> {
-        self.stop_within(timeout).map(|stop| stopped(&stop, self.describe(&stop)))
+        self.stop_within(timeout).map(|stop| has_stopped(&self.name, &stop))
     }
 
-    /// The error for an operation that was cut off, if the sandbox stopped during it.
+    /// The error for an operation that was cut off, if the sandbox stopped or lost its VM.
     pub(crate) fn why_disconnected(&self) -> Option<Error> {
-        let stop = self.stop_within(TEARDOWN_TIMEOUT)?;
-        let message = self.describe(&stop);
+        let deadline = Instant::now() + TEARDOWN_TIMEOUT;
+        let stop = loop {
+            if self.has_lost_its_vm() {
+                return Some(Error::Interrupted(self.name.clone()));
+            }
+            if let Some(stop) = self.stop_within(NOTICE_TIMEOUT) {
+                break stop;
+            }
+            if Instant::now() >= deadline {
+                return None;
+            }
+        };
+        let message = describe(&self.name, &stop);
         Some(match stop.reason {
             StopReason::Guest { exit } => Error::GuestEnded { exit: exit.to_exit(), message },
             _ => stopped(&stop, message),
         })
     }
 
-    fn describe(&self, stop: &Stop) -> String {
-        format!("the sandbox {:?} has stopped: {stop}", self.name)
+    fn has_lost_its_vm(&self) -> bool {
+        let record = self.directory.current_record().ok().flatten();
+        record.is_some_and(|it| it.info.is_suspended || it.info.restored > Some(self.since))
     }
 
     fn stop_within(&self, timeout: Duration) -> Option<Stop> {
@@ -110,6 +124,15 @@ impl StopWatcher {
             std::thread::sleep(NOTICE_TIMEOUT / 10);
         }
     }
+}
+
+fn describe(name: &str, stop: &Stop) -> String {
+    format!("the sandbox {name:?} has stopped: {stop}")
+}
+
+/// The error for an operation on a sandbox that had stopped before it.
+pub(crate) fn has_stopped(name: &str, stop: &Stop) -> Error {
+    stopped(stop, describe(name, stop))
 }
 
 fn stopped(stop: &Stop, message: String) -> Error {

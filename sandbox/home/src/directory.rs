@@ -17,6 +17,9 @@ use crate::host::STAMP;
 
 const RECORD: &str = "record.json";
 const NEXT_RECORD: &str = "record.new";
+/// The directory of its saved states, which also has the last record that was synced.
+pub(crate) const SAVED: &str = "saved";
+pub(crate) const SUSPENDED: &str = "suspended";
 /// A link to where a snapshot is being written.
 const SNAPSHOT_TARGET: &str = "saving";
 /// The sticky bit marks a guest that waits for disk space. A full disk can still store that.
@@ -58,6 +61,9 @@ impl Directory {
     pub const STARTING_AGENT: &str = "agent.starting";
     /// The supervisor's control socket.
     pub const CONTROL: &str = "control";
+    /// Each socket, and its name while a successor is trying to take the sandbox over.
+    pub const PARKED_SOCKETS: [[&str; 2]; 2] =
+        [[Self::AGENT, "agent.parked"], [Self::CONTROL, "control.parked"]];
 
     /// Returns `None` if there is no directory at that path. It follows no link.
     pub fn open(path: PathBuf) -> io::Result<Option<Self>> {
@@ -74,12 +80,18 @@ impl Directory {
         format!("/proc/self/fd/{}/{name}", self.handle.as_raw_fd()).into()
     }
 
-    pub(crate) fn read_record(&self) -> io::Result<Option<Record>> {
+    /// Its record as it was written.
+    pub fn read_record(&self) -> io::Result<Option<Record>> {
         let json = match fs::read(self.file(RECORD)) {
             Err(error) if is_absent(&error) => return Ok(None),
             json => json?,
         };
-        let Ok(mut record) = serde_json::from_slice::<Record>(&json) else { return Ok(None) };
+        let parse = |json: &[u8]| serde_json::from_slice::<Record>(json).ok();
+        // A power cut can leave the newest one empty.
+        let synced = || parse(&fs::read(self.file(SAVED).join(RECORD)).ok()?);
+        let Some(mut record) = parse(&json).or_else(synced) else { return Ok(None) };
+        record.info.is_suspended =
+            record.info.is_detached && record.info.stop_reason.is_none() && self.is_suspended();
         record.info.waits_for_space =
             self.handle.metadata().is_ok_and(|own| own.mode() & WAITS_FOR_SPACE != 0);
         Ok(Some(record))
@@ -106,8 +118,38 @@ impl Directory {
         write().during(|| format!("write to {:?}", self.path))
     }
 
+    /// Makes the directory and its record outlast a power cut, for the sake of its saved states. No
+    /// other record may be written meanwhile.
+    pub fn sync_record(&self) -> Result<()> {
+        let [synced, next] = [RECORD, NEXT_RECORD].map(|name| self.file(SAVED).join(name));
+        let sync = || {
+            let record = File::open(self.file(RECORD))?;
+            let inode = record.metadata()?.ino();
+            if synced.metadata().is_ok_and(|it| it.ino() == inode) {
+                return Ok(());
+            }
+            [&record, &self.handle, &File::open(self.file(".."))?]
+                .into_iter()
+                .try_for_each(File::sync_all)?;
+            let _ = fs::remove_file(&next);
+            fs::hard_link(self.file(RECORD), &next)?;
+            fs::rename(&next, &synced)
+        };
+        sync().during(|| format!("write to {:?}", self.path))
+    }
+
+    /// Whether anyone has ever begun to save its sandbox there.
+    pub fn has_saved_states(&self) -> bool {
+        self.file(SAVED).exists()
+    }
+
+    /// Whether it has a state that its sandbox has yet to resume from.
+    pub fn is_suspended(&self) -> bool {
+        self.file(SAVED).join(SUSPENDED).exists()
+    }
+
     /// Whether a supervisor holds its lock. This needs no new fd, so it is right when they run out.
-    pub(crate) fn is_live(&self) -> io::Result<bool> {
+    pub fn is_live(&self) -> io::Result<bool> {
         match self.handle.try_lock_shared() {
             Ok(()) => self.handle.unlock().map(|()| false),
             Err(TryLockError::WouldBlock) => Ok(true),
@@ -132,11 +174,12 @@ impl Directory {
         self.file(Self::CONTROL).symlink_metadata().is_err_and(|error| is_absent(&error))
     }
 
-    /// Its record, which says that it has stopped if no supervisor holds the lock.
+    /// Its record, which says that it has stopped if it has no supervisor and is not suspended.
     pub fn current_record(&self) -> io::Result<Option<Record>> {
         let is_live = self.is_live()?;
         let mut record = self.read_record()?;
-        if let Some(record) = record.as_mut().filter(|_| !is_live) {
+        if let Some(record) = record.as_mut().filter(|record| !is_live && !record.info.is_suspended)
+        {
             record.set_stopped(StopReason::SupervisorKilled);
         }
         Ok(record)
@@ -161,7 +204,12 @@ impl Directory {
 
     /// Removes the files that calve makes, and frees the name. Any other file is kept.
     pub fn remove(&self) -> io::Result<()> {
-        let sockets = [Self::AGENT, Self::STARTING_AGENT, Self::CONTROL];
+        match fs::remove_dir_all(self.file(SAVED)) {
+            // NFS keeps a name for a file that is still open.
+            Err(error) if is_absent(&error) || error.kind() == ErrorKind::DirectoryNotEmpty => {}
+            removed => removed?,
+        }
+        let sockets = Self::PARKED_SOCKETS.into_iter().flatten().chain([Self::STARTING_AGENT]);
         let logs =
             [LogFiles::OUTPUT, LogFiles::CONSOLE].map(|log| [log.older, log.newer, log.error]);
         let rest = [SNAPSHOT_TARGET, NEXT_RECORD, RECORD, STAMP];

@@ -11,6 +11,7 @@ mod expired;
 pub mod host;
 mod location;
 mod registry;
+pub mod saved;
 pub mod working_sets;
 
 pub use directory::{Directory, LogFiles};

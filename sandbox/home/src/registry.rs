@@ -70,11 +70,13 @@ impl Registry {
         list().during(|| format!("list the sandboxes in {:?}", self.path))
     }
 
-    /// Clears away what was abandoned, without reading the records of the sandboxes that run.
+    /// Clears away what was abandoned, without reading the records of those that run or sleep.
     pub fn sweep(&self) {
         for entry in self.entries().into_iter().flatten().filter(|entry| entry.contains('@')) {
+            let is_removed = is_hidden(&entry);
             if let Ok(Some(directory)) = Directory::open(self.path.join(entry))
                 && matches!(directory.is_live(), Ok(false))
+                && (is_removed || !directory.is_suspended())
             {
                 let _ = self.record_unless_abandoned(&directory);
             }
@@ -156,6 +158,22 @@ impl Registry {
             self.host.stamp(&directory.file(".")).map(|()| directory)
         };
         self.with_free_name(name, create)
+    }
+
+    /// Waits for a detached sandbox's supervisor to exit, and locks its directory for the next. It
+    /// returns the lock and the record, unless the sandbox has been removed.
+    pub fn take_over(&self, directory: &Directory) -> Result<Option<(File, Record)>> {
+        let take = || {
+            directory.wait_until_dead()?;
+            // A sweep must not take the next supervisor's cgroups for the last one's.
+            let _lock = self.lock(File::lock_shared)?;
+            let Some(record) = directory.current_record()?.filter(|it| it.info.is_detached) else {
+                return Ok(None);
+            };
+            let handle = File::open(directory.file("."))?;
+            handle.lock().map(|()| Some((handle, record)))
+        };
+        take().during(|| format!("lock {:?}", directory.path))
     }
 
     /// Gives a claimed directory another name.
@@ -266,7 +284,7 @@ impl Registry {
         let clear = || {
             let Some(_lock) = self.lock_if_dead(directory)? else { return Ok(()) };
             if let Some(record) = directory.read_record()? {
-                cgroup::remove(&record.cgroups).map_err(io::Error::other)?;
+                cgroup::remove(&record.all_cgroups()).map_err(io::Error::other)?;
             }
             directory.remove()
         };
@@ -339,8 +357,12 @@ impl Registry {
         };
         let record = directory.current_record()?;
         // What cannot be removed now is tried again by the next command.
-        let removed = record.as_ref().map_or(Ok(()), |record| cgroup::remove(&record.cgroups));
-        let kept = record.filter(|record| record.info.is_detached);
+        let removed =
+            record.as_ref().map_or(Ok(()), |record| cgroup::remove(&record.all_cgroups()));
+        let mut kept = record.filter(|record| record.info.is_detached);
+        if let Some(expired) = kept.take_if(|record| record.has_expired_asleep()) {
+            self.expired().add(expired);
+        }
         if kept.is_none() && removed.is_ok() {
             let _ = directory.remove();
         }

@@ -8,7 +8,7 @@
 
 use std::io;
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use calve_snapshot::memory::Extent;
 use serde::{Deserialize, Serialize};
@@ -53,6 +53,25 @@ pub enum Request {
         /// The new one.
         name: String,
     },
+    /// Save a checkpoint. The reply is a [`SavedCost`].
+    Checkpoint {
+        /// Its name.
+        tag: String,
+    },
+    /// Save the VM and end it. The reply is an optional [`SavedCost`].
+    Suspend {
+        /// If it has been used since this, it runs on, and the reply is `None`.
+        idle_since: Option<Activity>,
+        /// Whether to also write a snapshot directory, for a store.
+        exports: bool,
+    },
+    /// Say how much it has been used. The reply is an [`Activity`].
+    Activity,
+    /// Stop the VM, and wait for a successor. The reply is a
+    /// [`Handover`](crate::takeover::Handover).
+    HandOver,
+    /// Only for a successor: its guest has its identity. The reply is empty.
+    Commit,
     /// Stop the sandbox and remove it. An empty reply says that its name is free. Without one, as
     /// from 0.1.0, the client waits for the supervisor to exit.
     Remove,
@@ -86,6 +105,26 @@ pub struct SnapshotCost {
     /// The guest's words on each process that clones may not be able to reseed.
     #[serde(default)]
     pub warnings: Vec<String>,
+}
+
+/// What a checkpoint or a suspend cost.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SavedCost {
+    /// What it cost the guest.
+    pub cost: SnapshotCost,
+    /// When it was saved.
+    pub created: SystemTime,
+    /// The disk space that its new files take.
+    pub stored_bytes: u64,
+}
+
+/// How much a guest has been used from outside. The worker counts it, and can only keep itself awake.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Activity {
+    /// The clients that are connected to its agent.
+    pub connections: u64,
+    /// All that have passed to and from its agent and its network.
+    pub packets: u64,
 }
 
 /// The snapshot that a fork took.

@@ -16,6 +16,7 @@ use crate::record::Record;
 use crate::settings::Settings;
 use crate::snapshot::SnapshotFds;
 use crate::stop::Stop;
+use crate::takeover::Takeover;
 use crate::text::Text;
 use crate::wire_error::WireError;
 
@@ -53,6 +54,8 @@ pub struct LaunchSpec {
     pub exit_trace: Option<Fd>,
     /// Where to listen for gdb.
     pub gdb: Option<GdbSpec>,
+    /// For a sandbox that exists already.
+    pub takeover: Option<Box<Takeover>>,
 }
 
 /// What a VM is made from.
@@ -73,6 +76,8 @@ pub struct BootSpec {
     pub initramfs: Option<Fd>,
     /// The base of the root disk.
     pub root_disk: Option<Fd>,
+    /// The layers over that, for a sandbox that is booted again.
+    pub layers: Vec<Fd>,
     /// The kernel's command line.
     pub command_line: String,
     /// The CPU that the guest is shown.
@@ -153,11 +158,21 @@ impl VmSource {
         }
     }
 
+    /// The files of the root disk, from the base up.
+    pub fn disk_files(&self) -> Vec<&Fd> {
+        match self {
+            Self::Boot(boot) => boot.root_disk.iter().chain(&boot.layers).collect(),
+            Self::Restore(restore) => {
+                restore.snapshot.disk.iter().flat_map(|it| it.fds()).collect()
+            }
+        }
+    }
+
     /// Every file that it holds.
     pub fn fds(&self) -> Vec<&Fd> {
         match self {
             Self::Boot(boot) => {
-                [&boot.kernel].into_iter().chain(&boot.initramfs).chain(&boot.root_disk).collect()
+                [&boot.kernel].into_iter().chain(&boot.initramfs).chain(self.disk_files()).collect()
             }
             Self::Restore(restore) => restore.snapshot.fds().collect(),
         }

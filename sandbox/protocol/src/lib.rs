@@ -4,6 +4,7 @@
 //! |---|---|
 //! | [`launch`] | The owner, which is the program that starts a sandbox, and its supervisor |
 //! | [`control`] | Any client and a running supervisor |
+//! | [`takeover`] | A supervisor, its successor and the client that starts that |
 //! | [`worker`] | The supervisor and the worker, which is the jailed VMM |
 //!
 //! Every one of those processes runs this code. A guest may have taken the worker over, and a
@@ -19,11 +20,13 @@ pub mod launch;
 pub mod manifest;
 mod random;
 pub mod record;
+pub mod relaunch;
 pub mod settings;
 pub mod snapshot;
 pub mod stop;
 mod subnet;
 mod sync;
+pub mod takeover;
 mod text;
 pub mod usage;
 mod wire_error;

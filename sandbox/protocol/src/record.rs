@@ -5,7 +5,7 @@
 
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +22,9 @@ pub struct Record {
     pub defaults: Defaults,
     /// Its cgroups. They are recorded before they are made, so that a crash cannot leak them.
     pub cgroups: Vec<PathBuf>,
+    /// Those of a VM that is replacing its own, or that its own has replaced.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub other_cgroups: Vec<PathBuf>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     stop: Option<StopReason>,
 }
@@ -50,6 +53,15 @@ pub struct RecordedInfo {
     /// The sandbox's directory holds this, because a record cannot be written to a full disk.
     #[serde(skip)]
     pub waits_for_space: bool,
+    /// Its saved state says this, so that a suspend takes effect in one step.
+    #[serde(skip)]
+    pub is_suspended: bool,
+    /// When it last got a new VM, if it ever has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restored: Option<SystemTime>,
+    /// That is part of its id.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_supervisor_pid: Option<u32>,
     #[serde(default, skip_serializing_if = "Settings::is_default")]
     pub settings: Settings,
 }
@@ -57,7 +69,22 @@ pub struct RecordedInfo {
 impl Record {
     /// The record of a sandbox that has not stopped.
     pub fn new(info: RecordedInfo, defaults: Defaults, cgroups: Vec<PathBuf>) -> Self {
-        Self { info, defaults, cgroups, stop: None }
+        Self { info, defaults, cgroups, other_cgroups: Vec::new(), stop: None }
+    }
+
+    /// Every cgroup that may be left if its supervisor is killed.
+    pub fn all_cgroups(&self) -> Vec<PathBuf> {
+        [&self.cgroups[..], &self.other_cgroups].concat()
+    }
+
+    /// Whether its deadline has passed while it had no supervisor to remove it.
+    pub fn has_expired_asleep(&self) -> bool {
+        self.info.is_suspended && self.info.settings.time_left() == Some(Duration::ZERO)
+    }
+
+    /// Forgets that it has stopped.
+    pub fn clear_stop(&mut self) {
+        (self.info.stop_reason, self.stop) = (None, None);
     }
 
     /// Why it has stopped, if it has.

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::manifest::Share;
+use crate::relaunch::Relaunch;
 use crate::text::Text;
 
 const MAX_LABELS: usize = 64;
@@ -34,6 +35,8 @@ pub struct Settings {
     pub shares: Vec<Share>,
     /// What it was started from.
     pub origin: Option<Origin>,
+    /// What a later VM of its needs to know of its builder.
+    pub relaunch: Relaunch,
 }
 
 /// The stored form of `calve_sandbox::Limits`, which describes the fields.

@@ -24,8 +24,17 @@ pub struct SnapshotFds {
 pub struct DiskFds {
     /// The image that the first sandbox of the family was booted from.
     pub base: Fd,
-    /// All that has been written over it since.
+    /// What has been written over it since.
     pub layer: Fd,
+    /// Later layers, each over the one before. Only a sandbox's own saved states have any.
+    pub increments: Vec<Fd>,
+}
+
+impl DiskFds {
+    /// Its files, from the base up.
+    pub fn fds(&self) -> impl Iterator<Item = &Fd> {
+        [&self.base, &self.layer].into_iter().chain(&self.increments)
+    }
 }
 
 /// A snapshot's RAM: the parts of an [`Image`].
@@ -53,17 +62,20 @@ impl MemoryFds {
 }
 
 impl SnapshotFds {
-    /// Every file: any disk's base and layer, the state, and then the memory files.
+    /// Every file: any disk's base and layers, the state, and then the memory files.
     pub fn fds(&self) -> impl Iterator<Item = &Fd> {
-        let disk = self.disk.iter().flat_map(|disk| [&disk.base, &disk.layer]);
+        let disk = self.disk.iter().flat_map(DiskFds::fds);
         disk.chain([&self.state]).chain(&self.memory.files)
     }
 
-    /// The reverse of [`Self::fds`]. It is `None` if there are too few.
+    /// The reverse of [`Self::fds`], for a disk with one layer. It is `None` if there are too few.
     pub(crate) fn from_fds(fds: Vec<Fd>, has_disk: bool, extents: Vec<Extent>) -> Option<Self> {
         let mut fds = fds.into_iter();
-        let disk =
-            if has_disk { Some(DiskFds { base: fds.next()?, layer: fds.next()? }) } else { None };
+        let disk = if has_disk {
+            Some(DiskFds { base: fds.next()?, layer: fds.next()?, increments: Vec::new() })
+        } else {
+            None
+        };
         let state = fds.next()?;
         Some(Self { disk, state, memory: MemoryFds { files: fds.collect(), extents } })
     }

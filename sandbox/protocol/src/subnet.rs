@@ -19,6 +19,11 @@ impl Subnet {
         Self::of_guest(Ipv4Addr::from_bits(10 << 24 | index << 2 | 2))
     }
 
+    /// The reverse of [`Self::nth`].
+    pub fn index(self) -> u32 {
+        (self.guest.to_bits() >> 2) % Self::COUNT
+    }
+
     /// The one in which the guest has this address.
     pub fn of_guest(guest: Ipv4Addr) -> Self {
         Self { guest }

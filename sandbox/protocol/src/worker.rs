@@ -11,7 +11,7 @@ use calve_snapshot::memory::{Pages, WorkingSet};
 use calve_snapshot::{Contents, LayerFile, SnapshotFiles, SnapshotId};
 use serde::{Deserialize, Serialize};
 
-use crate::control::SnapshotCost;
+use crate::control::{Activity, SnapshotCost};
 use crate::error::{During, Result};
 use crate::fd::Fd;
 use crate::settings::Limits;
@@ -42,6 +42,16 @@ pub enum Task {
     /// Try the writes again that found the host's disk full, and keep the guest paused while any is
     /// left. The answer is [`Event::Retried`].
     RetryWrites,
+    /// Say how much the guest has been used. The answer is [`Event::Activity`].
+    Activity,
+    /// Fail if the guest's agent could not resume. This and the next three answer [`Event::Done`].
+    CheckCanResume,
+    /// Freeze the guest's processes and pause it, so that nothing follows the instant that is saved.
+    Hold,
+    /// Undo that, even if it failed.
+    Release,
+    /// Relay the last of the main process's output.
+    FinishLog,
 }
 
 /// A snapshot's [`SnapshotFiles`], on their way to the worker that fills them.
@@ -49,8 +59,8 @@ pub enum Task {
 pub struct SaveTask {
     state: Fd,
     memory: Fd,
-    /// The file for each drive's layer, and the name of its base, by the drive's id.
-    layers: BTreeMap<String, (Fd, String)>,
+    /// The file for each drive's layer, the name of the one below, and that one unless it is the base.
+    layers: BTreeMap<String, (Fd, String, Option<Fd>)>,
     contents: WireContents,
     will_be_synced: bool,
 }
@@ -69,7 +79,8 @@ impl SaveTask {
         let share = |file: &File| file.try_clone().map(Fd::new).during(|| DUPLICATING);
         let mut layers = BTreeMap::new();
         for (id, layer) in &files.layers {
-            layers.insert(id.clone(), (share(&layer.file)?, layer.base_name.clone()));
+            let parent = layer.parent.as_ref().map(share).transpose()?;
+            layers.insert(id.clone(), (share(&layer.file)?, layer.base_name.clone(), parent));
         }
         let contents = match &files.contents {
             Contents::Full => WireContents::Full,
@@ -85,8 +96,11 @@ impl SaveTask {
     pub fn into_files(self) -> Result<SnapshotFiles> {
         let take = |fd: Fd| fd.into_file().during(|| DUPLICATING);
         let mut layers = BTreeMap::new();
-        for (id, (fd, base_name)) in self.layers {
-            layers.insert(id, LayerFile { file: take(fd)?, base_name });
+        for (id, (fd, base_name, parent)) in self.layers {
+            layers.insert(
+                id,
+                LayerFile { file: take(fd)?, base_name, parent: parent.map(take).transpose()? },
+            );
         }
         let contents = match self.contents {
             WireContents::Full => Contents::Full,
@@ -130,6 +144,10 @@ pub enum Event {
         /// Whether any is left.
         waits_for_space: bool,
     },
+    /// How much the guest has been used.
+    Activity(Activity),
+    /// It has done a task that has no result.
+    Done,
     /// The task failed.
     Failed(WireError),
 }

@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
-use calve_protocol::{During, Result, Subnet, random_u32};
+use calve_protocol::{During, Fd, Result, Subnet, random_u32};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
@@ -42,6 +42,20 @@ impl Slot {
             }
         }
         Err(Errno::ADDRINUSE).during(|| "allocate the sandbox's uid and address")
+    }
+
+    /// The slot of a sandbox's `subnet`, by the `lease` that its last supervisor has passed on or
+    /// else anew. If another sandbox has taken it meanwhile, it is any other.
+    pub(crate) fn reclaim(home: &Path, subnet: Subnet, lease: &[Fd]) -> Result<Self> {
+        let (index, operation) = (subnet.index(), || "keep the sandbox's uid and address");
+        let Some((socket, lock)) = lease.split_last() else {
+            let taken = Self::take(Some(home), index).during(operation)?;
+            return taken.map_or_else(|| Self::allocate(Some(home)), Ok);
+        };
+        let lock =
+            lock.first().map(|lock| lock.file().try_clone()).transpose().during(operation)?;
+        let socket = Some(socket.file().try_clone().during(operation)?.into());
+        Ok(Self { index, lease: Lease { lock, socket } })
     }
 
     fn take(home: Option<&Path>, index: u32) -> io::Result<Option<Self>> {

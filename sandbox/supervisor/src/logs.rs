@@ -59,7 +59,13 @@ impl<'a> LogWriter<'a> {
         }
         let file = match &mut self.file {
             Some(file) => file,
-            None => self.file.insert(File::create(self.directory.file(self.files.newer))?),
+            None => {
+                // An earlier supervisor of the sandbox may have begun it.
+                let path = self.directory.file(self.files.newer);
+                let file = File::options().append(true).create(true).open(path)?;
+                self.len = file.metadata()?.len() as usize;
+                self.file.insert(file)
+            }
         };
         file.write_all(bytes)?;
         self.len += bytes.len();

@@ -10,7 +10,8 @@ use calve_protocol::launch::{Event, LaunchSpec, VERSION};
 use calve_protocol::stop::Stop;
 use calve_protocol::{During, Error, Result, channel};
 
-use crate::{setup, watch};
+use crate::watch::End;
+use crate::{setup, successor, watch};
 
 /// Supervises one sandbox, and returns the process's exit status.
 ///
@@ -23,10 +24,10 @@ pub fn main() -> u8 {
     // A signal from the owner's terminal must not end this process before it has cleaned up.
     let _ = rustix::process::setsid();
     let _ = rustix::process::chdir("/");
-    let Ok(owner) = rustix::stdio::stdin().try_clone_to_owned().map(UnixStream::from) else {
+    let Ok(mut owner) = rustix::stdio::stdin().try_clone_to_owned().map(UnixStream::from) else {
         return 1;
     };
-    let last_event = match supervise(&owner) {
+    let last_event = match supervise(&mut owner) {
         Ok(None) => return 0,
         Ok(Some(stop)) => Event::Stopped(stop),
         Err(error) => Event::Refused(error.into()),
@@ -36,8 +37,9 @@ pub fn main() -> u8 {
 }
 
 /// Returns why the sandbox stopped, unless the owner has been told.
-fn supervise(owner: &UnixStream) -> Result<Option<Stop>> {
-    let spec = receive_spec(owner)?;
+fn supervise(owner: &mut UnixStream) -> Result<Option<Stop>> {
+    let mut spec = receive_spec(owner)?;
+    let takeover = spec.takeover.take();
     if spec.traces_start {
         log::set_max_level(log::LevelFilter::Trace);
     }
@@ -46,12 +48,22 @@ fn supervise(owner: &UnixStream) -> Result<Option<Stop>> {
         let _ = rustix::thread::set_name(&name);
     }
     let registry = Registry::open(&spec.home.to_path_buf())?;
-    let mut directory = registry.claim(&spec.name)?;
+    let mut directory = match &takeover {
+        Some(takeover) => successor::open_directory(takeover, registry.path_of(&spec.name))?,
+        None => registry.claim(&spec.name)?,
+    };
+    let is_successor = takeover.is_some();
     // The record lists the cgroups too, but it is gone if the home was deleted.
     let mut cgroups = Vec::new();
-    let outcome = setup::start(spec, &registry, &mut directory, owner, &mut cgroups)
-        .map(|(running, services)| watch::until_stopped(running, services, owner));
-    let keeps_logs = outcome.as_ref().is_ok_and(|end| end.keeps_logs);
+    let outcome =
+        setup::start(spec, takeover.as_deref(), &registry, &mut directory, owner, &mut cgroups);
+    let outcome = outcome.map(|(running, services)| {
+        match takeover.and_then(|takeover| successor::await_commit(*takeover, &running, owner)) {
+            Some(stop) => End { stop: Some(stop), keeps_logs: true },
+            None => watch::until_stopped(running, services, owner),
+        }
+    });
+    let keeps_logs = outcome.as_ref().map_or(is_successor, |end| end.keeps_logs);
     if cgroup::remove(&cgroups).is_ok() && !keeps_logs {
         let _ = directory.remove();
     }

@@ -14,7 +14,7 @@ use serde::Serialize;
 
 use crate::logs::LogWriter;
 use crate::running::Running;
-use crate::{full_disk, saving, update, usage};
+use crate::{full_disk, saving, suspending, update, usage};
 
 /// How long a client may take to send its request.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -56,7 +56,15 @@ pub(crate) fn carry_out<'s>(
         Request::Usage => reply(client, usage::measure(running)),
         Request::Update(changes) => reply(client, update::update(running, &changes)),
         Request::Rename { name } => reply(client, update::rename(running, &name)),
-        Request::Identified | Request::Remove => unreachable!("the main loop serves these itself"),
+        Request::Checkpoint { tag } => reply(client, suspending::checkpoint(running, &tag)),
+        Request::Suspend { idle_since, exports } => {
+            reply(client, suspending::suspend(running, idle_since, exports))
+        }
+        Request::Activity => reply(client, suspending::activity(running)),
+        Request::Commit => reply::<()>(client, Err(Error::UnexpectedAnswer)),
+        Request::Identified | Request::Remove | Request::HandOver => {
+            unreachable!("the main loop serves these itself")
+        }
     };
 }
 
@@ -66,6 +74,15 @@ fn detach<'s>(running: &'s Running<'_>, scope: &'s Scope<'s, '_>) -> Result<()> 
     if running.is_detached() {
         return Ok(());
     }
+    log_main(running, scope, &tasks)?;
+    running.update_record(|record| record.info.is_detached = true)
+}
+
+pub(crate) fn log_main<'s>(
+    running: &'s Running<'_>,
+    scope: &'s Scope<'s, '_>,
+    tasks: &UnixStream,
+) -> Result<()> {
     let (mut output, output_writer) = io::pipe().during(|| "create a pipe")?;
     let (mut exit_code, exit_code_writer) = io::pipe().during(|| "create a pipe")?;
     let log_main = move || {
@@ -78,8 +95,8 @@ fn detach<'s>(running: &'s Running<'_>, scope: &'s Scope<'s, '_>) -> Result<()> 
     thread::Builder::new().spawn_scoped(scope, log_main).during(|| "start a thread")?;
     let task =
         Task::LogMain { output: Fd::new(output_writer), exit_code: Fd::new(exit_code_writer) };
-    match running.ask(&tasks, &task)? {
-        Event::Logging => running.update_record(|record| record.info.is_detached = true),
+    match running.ask(tasks, &task)? {
+        Event::Logging => Ok(()),
         _ => Err(Error::UnexpectedAnswer),
     }
 }

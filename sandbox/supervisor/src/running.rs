@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::PipeReader;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard};
 
 use calve_home::Directory;
@@ -17,6 +18,7 @@ use crate::file_servers::FileServers;
 use crate::gdb_socket::GdbSocket;
 use crate::learning::Learner;
 use crate::lease::Slot;
+use crate::lineage::Lineage;
 use crate::passt::Passt;
 use crate::users::User;
 use crate::worker::WorkerProcess;
@@ -44,14 +46,17 @@ pub(crate) struct Running<'a> {
     pub(crate) image: Option<Image>,
     /// For a clone whose working sets are kept.
     pub(crate) learner: Option<Learner>,
+    pub(crate) lineage: Mutex<Lineage>,
+    /// Whether another supervisor has taken the sandbox over.
+    pub(crate) has_successor: AtomicBool,
     /// It comes after `worker`, so that the uid is leased until that has gone.
-    pub(crate) _leases: (User, Option<Slot>),
+    pub(crate) leases: (User, Option<Slot>),
 }
 
 /// The guest's ways to the rest of the host. Dropping them ends them and frees their ports and names.
 pub(crate) struct Services {
     pub(crate) _gdb_socket: Option<GdbSocket>,
-    pub(crate) _passt: Option<Passt>,
+    pub(crate) passt: Option<Passt>,
     pub(crate) _file_servers: FileServers,
 }
 
@@ -63,7 +68,10 @@ impl Running<'_> {
         loop {
             match channel::receive(tasks).map_err(stopped)? {
                 Event::NeedsAgent => {
-                    let agent = UnixStream::connect(self.directory.file(Directory::AGENT));
+                    // During a suspend it has its other name, which keeps clients away.
+                    let connect = |name| UnixStream::connect(self.directory.file(name));
+                    let agent =
+                        connect(Directory::AGENT).or_else(|_| connect(Directory::STARTING_AGENT));
                     channel::send(tasks, &agent.ok().map(Fd::new)).map_err(stopped)?;
                 }
                 Event::Failed(error) => return Err(Error::Worker(error)),
@@ -76,6 +84,10 @@ impl Running<'_> {
         lock(&self.record)
     }
 
+    pub(crate) fn has_successor(&self) -> bool {
+        self.has_successor.load(Ordering::Relaxed)
+    }
+
     pub(crate) fn is_detached(&self) -> bool {
         self.record().info.is_detached
     }
@@ -83,6 +95,9 @@ impl Running<'_> {
     /// Changes the record, on disk and here. If it cannot be written, neither changes.
     pub(crate) fn update_record(&self, change: impl FnOnce(&mut Record)) -> Result<()> {
         let mut record = self.record();
+        if self.has_successor() {
+            return Err(Error::Stopped(None));
+        }
         let mut changed = record.clone();
         change(&mut changed);
         self.directory.write_record(&changed)?;

@@ -6,12 +6,12 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use calve_protocol::control::{Forked, SnapshotCost};
-use calve_protocol::manifest::ROOT_DRIVE;
+use calve_protocol::manifest::{Manifest, ROOT_DRIVE};
 use calve_protocol::snapshot::{DiskFds, MemoryFds, SnapshotFds};
 use calve_protocol::worker::{Event, SaveTask, Task};
 use calve_protocol::{During, Error, Fd, Result, lock};
 use calve_snapshot::chain::{Chain, MAX_DIFFS};
-use calve_snapshot::memory::{Image, PAGE_SIZE, Pages};
+use calve_snapshot::memory::{Image, MAX_RUNS, PAGE_SIZE, Pages};
 use calve_snapshot::{Destination, DiskBase, NewFile, SnapshotFiles, SnapshotWriter, directory};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -26,14 +26,23 @@ pub(crate) fn snapshot(
     client: &UnixStream,
 ) -> Result<SnapshotCost> {
     let tasks = lock(&running.tasks);
-    running.directory.while_saving_to(path, || {
-        let parent = parent.map(Chain::open).transpose()?;
-        let mut writer = create(running, Destination::Directory { path, parent })?;
-        writer.add_manifest(&running.manifest.to_json()?)?;
-        let (cost, pages) = save(running, &tasks, writer.files())?;
-        writer.publish_if(pages, || !has_hung_up(client))?;
-        Ok(cost)
-    })
+    let save = || publish(running, &tasks, path, parent, || !has_hung_up(client));
+    running.directory.while_saving_to(path, save)
+}
+
+pub(crate) fn publish(
+    running: &Running<'_>,
+    tasks: &UnixStream,
+    path: &Path,
+    parent: Option<&Path>,
+    is_still_wanted: impl FnOnce() -> bool,
+) -> Result<SnapshotCost> {
+    let parent = parent.map(Chain::open).transpose()?;
+    let mut writer = create(running, Destination::Directory { path, parent })?;
+    writer.add_manifest(&running.manifest.to_json()?)?;
+    let (cost, pages) = save(running, tasks, writer.files())?;
+    writer.publish_if(pages, is_still_wanted)?;
+    Ok(cost)
 }
 
 /// Takes a snapshot in files with no names, which last as long as its clones. That of a clone is a
@@ -56,6 +65,7 @@ pub(crate) fn fork(running: &Running<'_>) -> Result<Forked> {
         (Some(base), Some(layer)) => Some(DiskFds {
             base: Fd::new(open_read_only(base)?),
             layer: Fd::new(open_read_only(&layer.file)?),
+            increments: Vec::new(),
         }),
         _ => None,
     };
@@ -88,7 +98,7 @@ fn create(running: &Running<'_>, destination: Destination<'_>) -> Result<Snapsho
 }
 
 /// Has the worker fill `files`.
-fn save(
+pub(crate) fn save(
     running: &Running<'_>,
     tasks: &UnixStream,
     files: &SnapshotFiles,
@@ -102,9 +112,17 @@ fn save(
     }
 }
 
+/// Checks the worker's list of the pages in a diff.
+pub(crate) fn check_runs(runs: &[Pages], manifest: &Manifest) -> Result<()> {
+    let end = (manifest.memory_mib << 20) / PAGE_SIZE as u64;
+    let bounds = runs.iter().flat_map(|run| [run.start, run.end]).chain([end + 1]);
+    let is_valid = runs.len() <= MAX_RUNS && bounds.is_sorted_by(|low, high| low < high);
+    if is_valid { Ok(()) } else { Err(Error::UnexpectedAnswer) }
+}
+
 /// No clone may get an fd through which it could change what its siblings map.
-fn open_read_only(file: &File) -> Result<File> {
-    File::open(proc_path(file)).during(|| "open the fork's files")
+pub(crate) fn open_read_only(file: &File) -> Result<File> {
+    File::open(proc_path(file)).during(|| "open the snapshot's files")
 }
 
 fn has_hung_up(client: &UnixStream) -> bool {

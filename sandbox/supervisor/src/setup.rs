@@ -12,6 +12,7 @@ use calve_jailer::cgroup::Plan;
 use calve_protocol::launch::{Event, LaunchSpec, VmSource};
 use calve_protocol::manifest::{Manifest, NetworkKind};
 use calve_protocol::record::{Record, RecordedInfo};
+use calve_protocol::takeover::Takeover;
 use calve_protocol::{During, Fd, Result, Subnet, channel};
 use calve_snapshot::memory::Image;
 use calve_worker::{DebugFds, GdbListener, VmFds, Worker};
@@ -21,11 +22,12 @@ use crate::gdb_socket::GdbSocket;
 use crate::learning::{self, Learner};
 use crate::lease::Slot;
 use crate::limits::Limits;
+use crate::lineage::Lineage;
 use crate::passt::Passt;
 use crate::running::{Running, Services};
 use crate::users::User;
 use crate::worker::WorkerProcess;
-use crate::{pooled, update};
+use crate::{pooled, successor, update};
 
 /// The other ends of the pipes and sockets in [`VmFds`].
 struct SupervisorFds {
@@ -41,6 +43,7 @@ struct SupervisorFds {
 /// it may have created.
 pub(crate) fn start<'a>(
     mut spec: LaunchSpec,
+    takeover: Option<&Takeover>,
     registry: &Registry,
     directory: &'a mut Directory,
     owner: &UnixStream,
@@ -52,7 +55,13 @@ pub(crate) fn start<'a>(
     let home = spec.home.to_path_buf();
     let has_network = spec.manifest.network != NetworkKind::None;
     let needs_slot = has_network || spec.is_jailed && User::wants_slot();
-    let slot = needs_slot.then(|| Slot::allocate(Some(&home))).transpose()?;
+    let take_slot = || match takeover.and_then(|it| Some((it.record.info.address?, &it.handover))) {
+        Some((address, handover)) => {
+            Slot::reclaim(&home, Subnet::of_guest(address), &handover.lease)
+        }
+        None => Slot::allocate(Some(&home)),
+    };
+    let slot = needs_slot.then(take_slot).transpose()?;
     let mut user = if spec.is_jailed {
         User::choose(slot.as_ref(), Some(&home), &mut warnings)?
     } else {
@@ -60,7 +69,10 @@ pub(crate) fn start<'a>(
     };
     let subnet = slot.as_ref().filter(|_| has_network).map(|slot| Subnet::nth(slot.index));
     let mut record = first_record(&spec, subnet, &user, warnings, cgroup_paths);
-    directory.write_record(&record)?;
+    match takeover {
+        Some(takeover) => record = successor::prepare_record(takeover, record, directory)?,
+        None => directory.write_record(&record)?,
+    }
     let cgroups = cgroups.create(&mut record.info.warnings)?;
     let limits = spec.settings.limits;
     if limits.cpus.is_some() {
@@ -79,11 +91,15 @@ pub(crate) fn start<'a>(
     }
     .unzip();
     let (mut learner, learning_fds) = (learner, learning_fds.unwrap_or_default());
-    let (fds, own) = create_fds(&spec.manifest, directory, passt_socket, learning_fds, debug)
-        .during(|| "create the sandbox's sockets and disk")?;
+    let overlay = takeover.and_then(|it| it.overlay.as_ref());
+    let (fds, own) =
+        create_fds(&spec.manifest, directory, overlay, passt_socket, learning_fds, debug)
+            .during(|| "create the sandbox's sockets and disk")?;
     let control = UnixListener::bind(directory.file(Directory::CONTROL))
         .during(|| "create the sandbox's control socket")?;
     let (disk_base, image) = keep_for_snapshots(&spec.source)?;
+    let lineage = Lineage::of(&spec.source, image.as_ref(), takeover.is_some());
+    let lineage = Mutex::new(lineage.during(|| "duplicate the fd of the root disk")?);
 
     let LaunchSpec { mut manifest, source, is_jailed, mut time_to_live, .. } = spec;
     let is_pooled = matches!(&source, VmSource::Restore(restore) if restore.is_pooled);
@@ -119,7 +135,9 @@ pub(crate) fn start<'a>(
     if time_to_live.is_some() {
         record.info.settings.set_time_to_live(time_to_live);
     }
-    directory.write_record(&record)?;
+    if takeover.is_none() {
+        directory.write_record(&record)?;
+    }
     announce(owner, &record, directory, learner.as_ref().is_some_and(|it| it.learns_start))?;
     if !is_pooled {
         calve_jailer::restrict_supervisor()?;
@@ -139,9 +157,11 @@ pub(crate) fn start<'a>(
         disk_base,
         image,
         learner,
-        _leases: (user, slot),
+        lineage,
+        has_successor: false.into(),
+        leases: (user, slot),
     };
-    Ok((running, Services { _gdb_socket: gdb_socket, _passt: passt, _file_servers: file_servers }))
+    Ok((running, Services { _gdb_socket: gdb_socket, passt, _file_servers: file_servers }))
 }
 
 fn plan_cgroups(
@@ -183,6 +203,9 @@ fn first_record(
         is_from_pool: false,
         ran_out_of_memory: false,
         waits_for_space: false,
+        is_suspended: false,
+        restored: None,
+        first_supervisor_pid: None,
         settings: spec.settings.clone(),
     };
     Record::new(info, spec.manifest.defaults.clone(), cgroups.into())
@@ -202,6 +225,7 @@ fn open_debug_fds(spec: &mut LaunchSpec) -> Result<(Option<GdbSocket>, DebugFds)
 fn create_fds(
     manifest: &Manifest,
     directory: &Directory,
+    kept_overlay: Option<&Fd>,
     passt: Option<UnixStream>,
     learning::WorkerFds { working_set, layout }: learning::WorkerFds,
     debug: DebugFds,
@@ -211,9 +235,12 @@ fn create_fds(
     let (console_reader, console) = io::pipe()?;
     let share_pairs = manifest.shares.iter().map(|_| UnixStream::pair());
     let (servers, shares) = share_pairs.collect::<io::Result<_>>()?;
-    // With no name it cannot be left behind, and is never synced.
-    let overlay =
-        manifest.has_disk.then(|| tempfile::tempfile_in(directory.file("."))).transpose()?;
+    // A new one has no name, so it cannot be left behind, and is never synced.
+    let create_overlay = || match kept_overlay {
+        Some(kept) => kept.file().try_clone(),
+        None => tempfile::tempfile_in(directory.file(".")),
+    };
+    let overlay = manifest.has_disk.then(create_overlay).transpose()?;
     let own_overlay = overlay.as_ref().map(File::try_clone).transpose()?;
     let (own_disk_full, disk_full) = manifest.has_disk.then(io::pipe).transpose()?.unzip();
     let vsock = UnixListener::bind(directory.file(Directory::STARTING_AGENT))?;

@@ -11,13 +11,13 @@ use calve_jailer::cgroup;
 use calve_protocol::control::{Reply, Request};
 use calve_protocol::launch::Event;
 use calve_protocol::stop::{Stop, StopReason};
-use calve_protocol::{channel, printable};
+use calve_protocol::{channel, lock, printable};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::learning::Learner;
 use crate::logs::LogWriter;
 use crate::running::{Running, Services};
-use crate::{full_disk, requests};
+use crate::{full_disk, predecessor, requests, saved_states};
 
 /// How often to check that the sandbox's directory is still there. Inotify would allow a user only
 /// 128 sandboxes, and does not see what another host does.
@@ -29,7 +29,8 @@ const HEAD_START: Duration = Duration::from_millis(2);
 pub(crate) struct End {
     /// What the owner has yet to be told.
     pub(crate) stop: Option<Stop>,
-    /// A detached sandbox that stopped by itself keeps its directory until it is removed.
+    /// A detached sandbox that stopped by itself keeps its directory until it is removed, and so
+    /// does one that is suspended or has another supervisor.
     pub(crate) keeps_logs: bool,
 }
 
@@ -41,11 +42,21 @@ struct Removal {
 }
 
 /// Returns once the worker has gone, and every thread that served it.
-pub(crate) fn until_stopped(running: Running<'_>, services: Services, owner: &UnixStream) -> End {
+pub(crate) fn until_stopped(
+    running: Running<'_>,
+    mut services: Services,
+    owner: &UnixStream,
+) -> End {
     let mut console = LogWriter::new(running.directory, LogFiles::CONSOLE);
     console.is_shown = running.shows_console;
     let removed = thread::scope(|scope| {
-        let removal = serve(&running, scope, owner, &mut console);
+        let running = &running;
+        // Only a successor's sandbox is detached from the start.
+        if running.is_detached() {
+            let log_main = move || requests::log_main(running, scope, &lock(&running.tasks));
+            let _ = thread::Builder::new().spawn_scoped(scope, log_main);
+        }
+        let removal = serve(running, &mut services, scope, owner, &mut console);
         // A worker that is only stopped still has its pages to learn from, and takes no CPU from
         // the caller. One that is in the middle of a task has files to let go of.
         let is_idle = running.tasks.try_lock().is_ok();
@@ -54,7 +65,10 @@ pub(crate) fn until_stopped(running: Running<'_>, services: Services, owner: &Un
             running.worker.kill();
         }
         drop(services);
-        let end = removal.map(|removal| answer_first(&running, removal, owner, &mut console));
+        let end = removal.map(|removal| match running.has_successor() {
+            true => End { stop: None, keeps_logs: true },
+            false => answer_first(running, removal, owner, &mut console),
+        });
         if is_stopped {
             thread::sleep(HEAD_START);
             running.learner.iter().for_each(Learner::learn_job);
@@ -105,6 +119,10 @@ fn answer_first(
 
 fn record_workers_exit(running: &Running<'_>, console: &mut LogWriter<'_>) -> End {
     let mut reason = running.worker.end();
+    if running.directory.is_suspended() {
+        while copy_console(running, console) {}
+        return End { stop: None, keeps_logs: true };
+    }
     let was_killed = reason == StopReason::VmmKilled { signal: libc::SIGKILL };
     if was_killed && cgroup::has_oom_kill(&running.record().cgroups) {
         reason = StopReason::HostOutOfMemory;
@@ -119,6 +137,9 @@ fn record_workers_exit(running: &Running<'_>, console: &mut LogWriter<'_>) -> En
     let keeps_logs = running.is_detached();
     if keeps_logs {
         let _ = running.update_record(|record| record.set_stopped(stop.reason.clone()));
+        if let Err(error) = saved_states::keep_disk(running) {
+            console.append(format!("calve: the disk is lost: {error}\n").as_bytes());
+        }
     }
     End { stop: Some(stop), keeps_logs }
 }
@@ -126,6 +147,7 @@ fn record_workers_exit(running: &Running<'_>, console: &mut LogWriter<'_>) -> En
 /// Returns why to remove the sandbox, or `None` if its worker has ended.
 fn serve<'s>(
     running: &'s Running<'_>,
+    services: &mut Services,
     scope: &'s Scope<'s, '_>,
     owner: &UnixStream,
     console: &mut LogWriter<'_>,
@@ -178,6 +200,11 @@ fn serve<'s>(
                     return Some(Removal { reason: StopReason::Removed, client: Some(client) });
                 }
                 Request::Identified => learn_start(running, scope),
+                Request::HandOver => {
+                    if predecessor::hand_over(running, services, owner, &client) {
+                        return unasked(StopReason::Removed);
+                    }
+                }
                 request => {
                     let carry_out = move || requests::carry_out(running, scope, request, &client);
                     let _ = thread::Builder::new().spawn_scoped(scope, carry_out);

@@ -5,10 +5,12 @@
 //! else. Since a guest may take it over, it holds nothing that its own sandbox does not need, and
 //! no other process trusts what it says.
 
+mod activity;
 mod agent;
 mod clone;
 mod exit;
 mod fds;
+mod hold;
 pub mod jail;
 mod main_log;
 mod process;

@@ -32,6 +32,11 @@ impl MainLog {
         Ok(Self { connection, thread })
     }
 
+    /// Whether it still has its connection to the agent.
+    pub(crate) fn is_attached(&self) -> bool {
+        !self.thread.is_finished()
+    }
+
     /// Relays what the guest had sent before it ended.
     pub(crate) fn finish(self) {
         let _ = self.connection.shutdown(Shutdown::Read);

@@ -15,7 +15,7 @@ use calve_vm::{Machine, SaveHooks};
 use crate::agent::with_agent;
 
 /// How long a guest may take to freeze or thaw its processes.
-const FREEZE_TIMEOUT: Duration = Duration::from_secs(120);
+pub(crate) const FREEZE_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub(crate) fn save(
     machine: &mut Machine,

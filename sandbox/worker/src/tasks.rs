@@ -9,6 +9,8 @@ use calve_protocol::{During, Result, channel};
 use calve_vm::{Exit, Machine};
 use rustix::event::{PollFd, PollFlags, poll};
 
+use crate::activity;
+use crate::hold::{self, Hold};
 use crate::main_log::MainLog;
 use crate::save::save;
 use crate::usage::{self, SpaceWait};
@@ -17,6 +19,7 @@ use crate::usage::{self, SpaceWait};
 pub(crate) fn serve(machine: &mut Machine, supervisor: UnixStream) -> Result<Exit> {
     let supervisor = Arc::new(supervisor);
     let mut main_log: Option<MainLog> = None;
+    let mut hold = Hold::default();
     let mut space_wait = SpaceWait::default();
     loop {
         let mut polled = [supervisor.as_fd(), machine.exit_fd()]
@@ -33,7 +36,19 @@ pub(crate) fn serve(machine: &mut Machine, supervisor: UnixStream) -> Result<Exi
         }
         let task = channel::receive(&supervisor).during(|| "receive a task")?;
         let outcome = match task {
+            Task::Save(task) if hold.is_on() => hold.save(machine, task),
             Task::Save(task) => save(machine, task, &supervisor),
+            Task::CheckCanResume => hold::check_can_resume(machine, &supervisor),
+            Task::Hold => hold.begin(machine, &supervisor),
+            Task::Release => hold.end(machine, &supervisor),
+            Task::FinishLog => {
+                main_log.take().into_iter().for_each(MainLog::finish);
+                Ok(Event::Done)
+            }
+            Task::Activity => {
+                let is_logging = main_log.as_ref().is_some_and(MainLog::is_attached);
+                Ok(Event::Activity(activity::measure(machine, is_logging.into())))
+            }
             Task::CountTraffic => Ok(Event::Traffic(usage::count_traffic(machine))),
             Task::LimitRates(limits) => {
                 usage::limit_rates(machine, limits).map(|()| Event::Limited)

@@ -34,24 +34,21 @@ pub(crate) fn describe(
     let mut vsock = VsockConfig::default();
     let disks = stream.as_ref().map(Stream::disks);
     let has_new_balloon = matches!(&source, VmSource::Boot(spec) if spec.has_balloon);
-    let (source, base, layer) = match source {
-        VmSource::Boot(mut spec) => {
+    let mut disk_files = Vec::from_iter(source.disk_files().into_iter().cloned()).into_iter();
+    let source = match source {
+        VmSource::Boot(spec) => {
             vsock.is_over_console = spec.transports.has_vsock_over_console;
-            let base = spec.root_disk.take();
-            (Source::Boot(boot_config(manifest, *spec)?), base, None)
+            Source::Boot(boot_config(manifest, *spec)?)
         }
-        VmSource::Restore(mut spec) => {
-            let (base, layer) = spec.snapshot.disk.take().map(|it| (it.base, it.layer)).unzip();
-            (Source::Restore(open_snapshot(spec, stream)?), base, layer)
-        }
+        VmSource::Restore(spec) => Source::Restore(open_snapshot(spec, stream)?),
     };
     let mut vm = VmConfig::new(source);
     vm.console.output = Some(resources.console.into());
     vm.debug = resources.debug;
     vm.has_exit_ports = true;
 
-    if let Some(base) = base {
-        vm.devices.push(root_drive(base, layer, resources.overlay, disks)?);
+    if let Some(base) = disk_files.next() {
+        vm.devices.push(root_drive(base, disk_files, resources.overlay, disks)?);
     }
     if manifest.has_interface {
         let config = DeviceConfig::Net(NetConfig::new(INTERFACE));
@@ -98,7 +95,7 @@ fn open_snapshot(spec: RestoreSpec, stream: Option<Stream>) -> Result<Snapshot> 
 
 fn root_drive(
     base: Fd,
-    layer: Option<Fd>,
+    mut layers: impl Iterator<Item = Fd>,
     overlay: Option<File>,
     stream: Option<DiskStream>,
 ) -> Result<Device> {
@@ -107,7 +104,8 @@ fn root_drive(
     let base_name = || directory::disk_base(ROOT_DRIVE).into();
     let files = DiskFiles {
         image: OpenFile { file: take(base)?, path: base_name() },
-        layer: layer.map(take).transpose()?,
+        layer: layers.next().map(take).transpose()?,
+        increments: layers.map(take).collect::<Result<_>>()?,
         overlay: overlay.map(|file| Overlay { file, backing_name: base_name() }),
         stream,
     };

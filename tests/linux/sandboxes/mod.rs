@@ -4,6 +4,7 @@ mod copies;
 mod exec;
 mod files;
 mod forks;
+mod life;
 mod network;
 mod pools;
 mod processes;

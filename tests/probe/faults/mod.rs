@@ -7,6 +7,7 @@ mod collections;
 mod directories;
 mod disks;
 pub(crate) mod guest;
+mod life;
 mod loose;
 mod pulls;
 mod signals;

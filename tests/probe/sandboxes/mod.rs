@@ -11,6 +11,7 @@ mod forks;
 mod home;
 mod kills;
 mod library;
+mod life;
 mod pools;
 mod races;
 mod settings;

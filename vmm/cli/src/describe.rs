@@ -15,7 +15,7 @@ pub(crate) struct Filter {
     #[arg(short, long, value_name = "KEY[=VALUE]")]
     label: Vec<String>,
     /// Only those in this state. If repeated, any may match
-    #[arg(long, value_parser = PossibleValuesParser::new(["running", "paused", "stopped", "expired"]))]
+    #[arg(long, value_parser = PossibleValuesParser::new(["running", "paused", "suspended", "stopped", "expired"]))]
     pub(crate) state: Vec<String>,
 }
 
@@ -34,6 +34,7 @@ pub(crate) fn state(info: &Info) -> &'static str {
     match info.stop {
         Some(StopReason::Expired) => "expired",
         Some(_) => "stopped",
+        None if info.is_suspended => "suspended",
         None if info.waits_for_space => "paused",
         None => "running",
     }
@@ -71,7 +72,7 @@ fn cause(info: &Info) -> Option<&'static str> {
 }
 
 pub(crate) fn to_json(info: &Info) -> Value {
-    let is_running = info.stop_reason.is_none();
+    let is_running = info.stop_reason.is_none() && !info.is_suspended;
     let seconds = |time: SystemTime| {
         time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
     };

@@ -110,6 +110,9 @@ pub(crate) struct SandboxFlags {
     /// Remove the sandbox after this long, such as 10m or 2h [default: none, or for a fork when its parent expires]
     #[arg(long, value_name = "TIME", value_parser = parse_ttl)]
     ttl: Option<OrNone<Duration>>,
+    /// Suspend the sandbox whenever it has been idle for this long, such as 5m
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, requires = "detach")]
+    idle_suspend: Option<Duration>,
     /// Run the VMM as your user, confined only by its seccomp filter
     #[arg(long)]
     pub(crate) no_jail: bool,
@@ -206,6 +209,9 @@ impl SandboxFlags {
             None => builder,
         };
         builder = self.limits.apply(clone, builder);
+        if let Some(timeout) = self.idle_suspend {
+            builder = builder.idle_suspend(timeout);
+        }
         if let Some(directory) = &command.workdir {
             builder = builder.current_dir(directory);
         }
@@ -216,7 +222,7 @@ impl SandboxFlags {
     }
 }
 
-fn parse_published(text: &str) -> Option<(SocketAddrV4, u16)> {
+pub(crate) fn parse_published(text: &str) -> Option<(SocketAddrV4, u16)> {
     let (host, guest_port) = text.rsplit_once(':')?;
     let host: SocketAddrV4 = match host.parse() {
         Ok(port) => SocketAddrV4::new(Ipv4Addr::LOCALHOST, port),

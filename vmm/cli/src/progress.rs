@@ -45,6 +45,9 @@ pub(crate) fn label(Progress { phase, done_bytes, total_bytes, .. }: Progress) -
     let activity = match phase {
         Phase::Waiting => return "waiting for another conversion of the image".into(),
         Phase::Downloading => "downloading",
+        Phase::Uploading => {
+            return format!("pushing {} of {} MiB", done_bytes >> 20, total_bytes >> 20);
+        }
         Phase::Unpacking => "unpacking",
         _ => "storing",
     };

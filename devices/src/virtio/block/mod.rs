@@ -50,7 +50,7 @@ pub struct Block {
 /// A disk, and how the drive uses it.
 struct Storage {
     disk: Arc<Disk>,
-    /// Nothing can read it after a crash, so it needs no flushes.
+    /// Nothing can read it after a crash of the host, so it needs no syncs.
     is_scratch: bool,
     /// The drive's setting. A disk with an overlay could take writes despite it.
     is_read_only: bool,
@@ -207,7 +207,7 @@ impl Block {
 
 impl Storage {
     fn flush(&self) -> std::result::Result<(), calve_disk::Error> {
-        if self.is_scratch { Ok(()) } else { self.disk.flush() }
+        if self.is_scratch { self.disk.flush_to_cache() } else { self.disk.flush() }
     }
 }
 

@@ -205,11 +205,15 @@ impl Machine {
     fn begin_captures(&self, files: &SnapshotFiles) -> Result<Vec<DriveCapture>> {
         let mut captures = Vec::new();
         for LayeredDrive { device, config, disk } in self.layered_drives() {
-            let Some(LayerFile { file, base_name }) = files.layers.get(&config.id) else {
+            let Some(LayerFile { file, base_name, parent }) = files.layers.get(&config.id) else {
                 return Err(Error::missing(&device.config(), "a file for its layer"));
             };
             let file = file.try_clone().map_err(Error::during("duplicate a layer's fd"))?;
-            let capture = disk.begin_capture(file, base_name).map_err(disk_error(&device))?;
+            let capture = match parent {
+                Some(parent) => disk.begin_increment(file, parent, base_name),
+                None => disk.begin_capture(file, base_name),
+            };
+            let capture = capture.map_err(disk_error(&device))?;
             captures.push(DriveCapture { device, capture });
         }
         Ok(captures)

@@ -15,6 +15,7 @@ use calve_home::Directory;
 use calve_protocol::control::Request;
 use calve_protocol::launch::{BootSpec, Event, LaunchSpec, SUPERVISE_FLAG, VERSION, VmSource};
 use calve_protocol::manifest::NetworkKind;
+use calve_protocol::takeover::Takeover;
 use calve_protocol::{Fd, Subnet, Text, channel, random_hex};
 
 use super::plan::{Files, Plan};
@@ -43,7 +44,7 @@ impl Plan<'_> {
         let (owner, answer) = match self.claim_from_pool(&name) {
             Some((owner, started)) => (owner, Ok(started)),
             None => {
-                let owner = self.start_supervisor(&name)?;
+                let owner = self.start_supervisor(&name, None)?;
                 let answer = channel::receive(&owner.socket);
                 (owner, answer)
             }
@@ -85,7 +86,11 @@ impl Plan<'_> {
     }
 
     /// Waits for the agent, gives the guest its identity and mounts its shares. Returns warnings.
-    fn set_up_guest(&self, connection: &Connection, identity: &Identity) -> Result<Vec<String>> {
+    pub(super) fn set_up_guest(
+        &self,
+        connection: &Connection,
+        identity: &Identity,
+    ) -> Result<Vec<String>> {
         let builder = self.builder;
         let default_timeout = builder.gdb.is_none().then_some(START_TIMEOUT);
         let deadline = deadline_after(builder.start_timeout.or(default_timeout));
@@ -96,7 +101,10 @@ impl Plan<'_> {
         let shares = if is_clone { &[] } else { &self.manifest.shares[..] };
         let agent = connection.agent_at(Directory::STARTING_AGENT);
         let attempt = || {
-            let identified = agent.identify_with(identity, random_state, deadline)?;
+            let identified = match builder.resumes && is_clone {
+                true => agent.resume(identity, random_state, deadline)?,
+                false => agent.identify_with(identity, random_state, deadline)?,
+            };
             shares::mount_all(&agent, shares, deadline).map(|()| identified)
         };
         let mut pause = Duration::from_millis(1);
@@ -149,6 +157,7 @@ impl Plan<'_> {
                     kernel: boot.kernel.clone(),
                     initramfs: boot.initramfs.clone(),
                     root_disk: boot.root_disk.clone(),
+                    layers: self.layers.clone(),
                     command_line: command_line.join(" "),
                     cpu: CpuConfig { baseline: builder.cpu, ..CpuConfig::default() },
                     transports: boot.transports,
@@ -159,7 +168,7 @@ impl Plan<'_> {
         }
     }
 
-    pub(super) fn start_supervisor(&self, name: &str) -> Result<Owner> {
+    pub(super) fn start_supervisor(&self, name: &str, takeover: Option<Takeover>) -> Result<Owner> {
         let Self { builder, .. } = self;
         let exit_trace = builder.traces_exits.then(|| rustix::stdio::stderr().try_clone_to_owned());
         let spec = LaunchSpec {
@@ -171,13 +180,15 @@ impl Plan<'_> {
             settings: self.settings.clone(),
             time_to_live: builder.time_to_live,
             is_jailed: builder.is_jailed,
-            cgroup: calve_jailer::cgroup::parent_from_env(),
+            cgroup: calve_jailer::cgroup::parent_from_env()
+                .or_else(|| self.settings.relaunch.cgroup.clone()),
             shows_console: builder.shows_console,
             traces_start: builder.traces_start,
             exit_trace: exit_trace.transpose().during(|| "share standard error")?.map(Fd::new),
             gdb: builder.gdb.clone(),
+            takeover: takeover.map(Box::new),
         };
-        let program = builder.find_program();
+        let program = self.home.find_program();
         let start = || {
             let (socket, supervisor_end) = UnixStream::pair()?;
             let mut command = std::process::Command::new(&program);
@@ -197,7 +208,7 @@ impl Plan<'_> {
         start().during(|| format!("run {program:?}, which each sandbox needs"))
     }
 
-    fn identity(&self, name: &str, address: Option<Ipv4Addr>) -> Result<Identity> {
+    pub(super) fn identity(&self, name: &str, address: Option<Ipv4Addr>) -> Result<Identity> {
         let variables = self.builder.defaults.env.iter();
         let lossy = |text: &Text| text.to_os_string().to_string_lossy().into_owned();
         let env: serde_json::Map<_, _> =

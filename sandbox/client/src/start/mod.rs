@@ -9,9 +9,11 @@ mod plan;
 mod pool;
 mod pool_socket;
 mod shares;
+mod successor;
 
 use self::plan::Plan;
 pub use self::pool::Pool;
+pub(crate) use self::successor::{Purpose, Successor, Vacancy};
 use crate::{Builder, Progress, Result, Sandbox};
 
 impl Builder {

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use calve_protocol::Text;
 use calve_protocol::launch::{RestoreSpec, WorkingSetSpec};
 use calve_protocol::manifest::{Manifest, NetworkKind};
 use calve_protocol::settings::{Origin, Settings};
+use calve_protocol::{Fd, Text};
 
 use super::boot::Boot;
 use super::shares;
@@ -20,6 +20,8 @@ pub(super) struct Plan<'a> {
     pub(super) manifest: Manifest,
     pub(super) settings: Settings,
     pub(super) files: Files,
+    /// What lies over the root disk of a sandbox that is booted again.
+    pub(super) layers: Vec<Fd>,
 }
 
 /// What the VM is made from.
@@ -56,11 +58,12 @@ impl<'a> Plan<'a> {
         });
         let has_disk = !matches!(builder.source, Source::KernelAlone);
         let (vcpus, memory_mib) = (builder.vcpus.unwrap_or(1), builder.memory_mib.unwrap_or(512));
-        let home = builder.home.clone().map_or_else(Home::from_env, Ok)?;
+        let mut home = builder.home.clone().map_or_else(Home::from_env, Ok)?;
+        home.program = builder.program.clone().or(home.program);
         let (mut manifest, files) = match &builder.source {
             Source::Snapshot(snapshot) => plan_clone(snapshot.open()?, builder, &home)?,
             Source::Url(snapshot) => {
-                let calve = builder.find_program();
+                let calve = home.find_program();
                 plan_clone(
                     snapshot.open(&home, &calve, builder.may_stream, progress)?,
                     builder,
@@ -91,7 +94,8 @@ impl<'a> Plan<'a> {
         settings.shares = manifest.shares.clone();
         settings.shares.retain(|share| manifest.has_disk || !share.is_host_tools());
         settings.origin = origin(builder);
-        Ok(Self { builder, home, manifest, settings, files })
+        settings.relaunch = builder.relaunch();
+        Ok(Self { builder, home, manifest, settings, files, layers: Vec::new() })
     }
 }
 

@@ -14,7 +14,7 @@ use super::job::{Job, Worker};
 use super::setup::{CROWD, Program, Setup, millis_since, private_mib};
 use super::vmm::{Api, Guest};
 use crate::report::{Samples, Unit};
-use crate::subject::{CALVE, Subject};
+use crate::subject::{CALVE, GUEST_MIB, Subject};
 
 /// The ends of the rows' names, without and with a working set.
 const PLAIN: &str = "";
@@ -82,7 +82,7 @@ impl Vmm {
         let sockets = Guest::prepare(&self.program)?;
         let start = Instant::now();
         let mut guest = Guest::spawn(&self.program, self.api, sockets)?;
-        guest.boot(setup, worker)?;
+        guest.boot(setup, worker, GUEST_MIB)?;
         if worker == Worker::Plain {
             self.samples.add("boot to the first answer", Unit::Millis, millis_since(start));
         }

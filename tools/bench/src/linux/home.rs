@@ -42,13 +42,21 @@ impl Home {
     /// Returns the output of a command that must succeed, and the milliseconds from before its
     /// process exists until it has exited and closed its streams.
     pub(super) fn time(&self, arguments: &[&str]) -> Result<(String, f64)> {
-        let mut command = self.command(arguments);
-        let start = Instant::now();
-        let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+        self.time_all(&[arguments])
+    }
+
+    /// The same for several commands, of which each starts when the one before has exited.
+    pub(super) fn time_all(&self, commands: &[&[&str]]) -> Result<(String, f64)> {
+        let commands: Vec<_> = commands.iter().map(|arguments| self.command(arguments)).collect();
+        let (start, mut stdout) = (Instant::now(), Vec::new());
+        for mut command in commands {
+            let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+            ensure!(output.status.success(), "{command:?} gave {output:?}");
+            stdout.extend(output.stdout);
+        }
         let millis = millis_since(start);
-        ensure!(output.status.success(), "{command:?} gave {output:?}");
         sleep(PAUSE);
-        Ok((String::from_utf8(output.stdout)?, millis))
+        Ok((String::from_utf8(stdout)?, millis))
     }
 
     pub(super) fn run(&self, arguments: &[&str]) -> Result<String> {

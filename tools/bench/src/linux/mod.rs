@@ -4,6 +4,7 @@ mod api;
 mod commands;
 mod home;
 mod job;
+mod life;
 mod setup;
 mod store;
 mod vmm;
@@ -32,7 +33,7 @@ pub(crate) struct Options {
     /// An ext4 image with Python, NumPy and /worker.py
     #[arg(long, value_name = "FILE")]
     disk: PathBuf,
-    /// Firecracker, to compare with in the group `api`
+    /// Firecracker, to compare with in the groups `api` and `life`
     #[arg(long, value_name = "PATH")]
     firecracker: Option<PathBuf>,
     /// A Cloud Hypervisor that has copy-on-write restore, to compare with in the group `api`
@@ -58,6 +59,8 @@ enum Group {
     Api,
     /// Whole `calve` commands
     Commands,
+    /// Suspends, checkpoints and rollbacks
+    Life,
     /// What the first clone on a host fetches from a store
     Store,
 }
@@ -68,6 +71,7 @@ impl Group {
         match self {
             Self::Api => ("api", "Through the API, from spawn to the answer"),
             Self::Commands => ("commands", "Whole commands, from spawn to exit"),
+            Self::Life => ("life", "A 1 GiB guest, saved after 10 MiB of change, and restored"),
             Self::Store => ("store", "The first clone from a store, with a 1 GiB root disk"),
         }
     }
@@ -108,6 +112,13 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                 let column = |calve: &Program| Ok((calve.name, commands::measure(calve, &setup)?));
                 let programs = [&calve].into_iter().chain(&baseline);
                 programs.map(column).collect::<Result<Vec<(_, Samples)>>>()?
+            }
+            Group::Life => {
+                let mut columns = vec![(calve.name, life::measure_calve(&calve, &setup)?)];
+                if let Some(peer) = &firecracker {
+                    columns.push((peer.name, life::measure_firecracker(peer, &setup)?));
+                }
+                columns
             }
             Group::Store => vec![(calve.name, store::measure(&calve, &setup)?)],
         };

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use super::job::{Job, Worker};
 use super::setup::{Program, Setup};
-use crate::subject::{GUEST_MIB, check};
+use crate::subject::check;
 
 /// Cloud Hypervisor takes input from a terminal or a socket, and not from a pipe. Its snapshot
 /// holds this path, which is relative so that each clone has its own.
@@ -53,7 +53,7 @@ impl Guest {
     }
 
     /// Returns once the worker has given its first answer.
-    pub(super) fn boot(&mut self, setup: &Setup, worker: Worker) -> Result<()> {
+    pub(super) fn boot(&mut self, setup: &Setup, worker: Worker, memory_mib: u64) -> Result<()> {
         let arguments = |own: &str| {
             let init = format!("init=/usr/bin/python3 -- /worker.py console {}", worker.name());
             format!("console=ttyS0 quiet reboot=k panic=-1 {NO_KEYBOARD_PROBE} {own} {init}")
@@ -61,7 +61,7 @@ impl Guest {
         let (vm, kernel, disk) = (&mut self.vm, setup.vmlinux(), setup.disk());
         match self.api {
             Api::Firecracker => {
-                vm.put("/machine-config", json!({"vcpu_count": 1, "mem_size_mib": GUEST_MIB}))?;
+                vm.put("/machine-config", json!({"vcpu_count": 1, "mem_size_mib": memory_mib}))?;
                 let source =
                     json!({"kernel_image_path": kernel, "boot_args": arguments("pci=off")});
                 vm.put("/boot-source", source)?;
@@ -77,7 +77,7 @@ impl Guest {
             Api::CloudHypervisor => {
                 let config = json!({
                     "cpus": {"boot_vcpus": 1, "max_vcpus": 1},
-                    "memory": {"size": GUEST_MIB << 20},
+                    "memory": {"size": memory_mib << 20},
                     "payload": {"kernel": kernel, "cmdline": arguments("root=/dev/vda ro")},
                     "disks": [{"path": disk, "readonly": true, "image_type": "Raw"}],
                     "serial": {"mode": "Socket", "socket": SERIAL_SOCKET},
@@ -92,7 +92,7 @@ impl Guest {
     }
 
     /// Pauses the guest for good, and saves it in a new directory.
-    pub(super) fn save(mut self, directory: &Path) -> Result<()> {
+    pub(super) fn save(&mut self, directory: &Path) -> Result<()> {
         fs::create_dir(directory)?;
         match self.api {
             Api::Firecracker => {

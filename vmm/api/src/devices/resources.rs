@@ -87,7 +87,7 @@ pub fn open_disk(
         None => None,
     };
     let image = OpenFile { file, path: image_path.into() };
-    Ok(Resource::Disk(DiskFiles { image, layer, overlay, stream: None }))
+    Ok(Resource::Disk(DiskFiles { image, layer, increments: Vec::new(), overlay, stream: None }))
 }
 
 /// Creates the vsock listener.
@@ -109,6 +109,7 @@ pub(super) fn try_clone(resource: &Resource) -> io::Result<Resource> {
         Resource::Disk(files) => Resource::Disk(DiskFiles {
             image: clone_file(&files.image)?,
             layer: files.layer.as_ref().map(File::try_clone).transpose()?,
+            increments: files.increments.iter().map(File::try_clone).collect::<io::Result<_>>()?,
             overlay: files.overlay.as_ref().map(clone_overlay).transpose()?,
             stream: files.stream.clone(),
         }),

@@ -13,7 +13,7 @@ use crate::{progress, signals, status};
 #[command(after_help = "\
 Exactly one of the two paths is in a sandbox. A relative path there starts from the sandbox's
 --workdir, and new files belong to its --user. A file that is replaced keeps its mode.
-If a host path contains a colon, write it as ./a:b.
+If a host path contains a colon, write it as ./a:b. The sandbox may be suspended, or have stopped.
 
 Examples:
   calve cp w7:/out/result.json .
@@ -36,8 +36,12 @@ pub(super) fn run(Args { from, to }: &Args) -> Result<u8> {
     })?;
     progress::show("copying", |_| {
         match (in_sandbox(from), in_sandbox(to)) {
-            (Some((name, guest)), None) => open_sandbox(name)?.copy_out(guest, to)?,
-            (None, Some((name, guest))) => open_sandbox(name)?.copy_in(from, guest)?,
+            (Some((name, guest)), None) => {
+                open_sandbox(name)?.with_files(|it| it.copy_out(guest, to))?
+            }
+            (None, Some((name, guest))) => {
+                open_sandbox(name)?.with_files(|it| it.copy_in(from, guest))?
+            }
             _ => bail!("exactly one of the two paths must be SANDBOX:PATH"),
         }
         Ok(status::SUCCESS)

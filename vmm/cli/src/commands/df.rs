@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 use crate::output::table;
 use crate::status;
 
-/// Show the disk space that this host's caches take
+/// Show the disk space that this host's caches and checkpoints take
 #[derive(clap::Args)]
 #[command(after_help = "\
-RECLAIMABLE is what no sandbox or command is using, and so what `calve prune` would free.
+RECLAIMABLE is what no sandbox or command is using, and so what `calve prune KIND` would free.
 
 Example:
   calve df --json | jq 'map(.bytes) | add'")]

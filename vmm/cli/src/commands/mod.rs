@@ -1,6 +1,8 @@
 //! The subcommands, a file each.
 
+mod attend;
 mod batch;
+mod checkpoint;
 mod clone;
 mod console;
 mod console_devices;
@@ -29,12 +31,16 @@ mod push;
 mod reap;
 mod record;
 mod rename;
+mod resume;
 mod rm;
+mod rollback;
 mod run;
 mod serve_pages;
 mod snapshot;
+mod start;
 mod stats;
 mod store;
+mod suspend;
 mod try_jail;
 mod update;
 mod verify;
@@ -48,7 +54,7 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 
 use crate::flags::reference;
 use crate::output::Stream;
-use crate::process::{must_outlive_children, report};
+use crate::process::{OWN_PROGRAM, must_outlive_children, report};
 use crate::status::BrokenPipe;
 use crate::{help, status, vmm};
 
@@ -74,6 +80,11 @@ enum Command {
     Update(update::Args),
     Rename(rename::Args),
     Rm(rm::Args),
+    Suspend(suspend::Args),
+    Resume(resume::Args),
+    Checkpoint(checkpoint::Args),
+    Rollback(rollback::Args),
+    Start(start::Args),
     Inspect(inspect::Args),
     Cpu(cpu::Args),
     Verify(verify::Args),
@@ -109,6 +120,8 @@ enum Command {
     ServePages(serve_pages::Args),
     #[command(hide = true)]
     Reap(reap::Args),
+    #[command(hide = true)]
+    Attend(attend::Args),
 }
 
 fn parser() -> clap::Command {
@@ -160,6 +173,12 @@ pub(crate) fn run() -> u8 {
         Command::Update(args) => update::run(&args),
         Command::Rename(args) => rename::run(&args),
         Command::Rm(args) => rm::run(&args),
+        Command::Suspend(args) => suspend::run(&args),
+        Command::Resume(args) => resume::run(&args),
+        Command::Checkpoint(args) => checkpoint::run(&args),
+        Command::Rollback(args) => rollback::run(&args),
+        Command::Start(args) => start::run(&args),
+        Command::Attend(args) => attend::run(&args),
         Command::Disk(command) => disk::run(command),
         Command::Demo(args) => demo::run(&args),
         Command::Doctor => doctor::run(),
@@ -206,7 +225,7 @@ fn print_result(line: &str, detached: Option<&Info>) -> Result<()> {
 }
 
 fn open_sandbox(name: &str) -> Result<Sandbox> {
-    Ok(Home::from_env()?.open(name)?)
+    Ok(Home::from_env()?.program(OWN_PROGRAM).open(name)?)
 }
 
 #[cfg(test)]

@@ -16,13 +16,13 @@ use crate::status;
 #[derive(clap::Args)]
 #[command(after_help = "\
 calve converts, fetches or learns again what it needs later. Your own snapshot directories, your
-sandboxes and your stores are never touched.
+sandboxes and your stores are never touched. Checkpoints are deleted only if you name them.
 
 Examples:
   calve prune
   calve prune snapshots --older-than 7d")]
 pub(super) struct Args {
-    /// The caches to prune; by default, all of them
+    /// The caches to prune; by default, all but checkpoints
     #[arg(value_name = "KIND")]
     #[arg(value_parser = PossibleValuesParser::new(CacheKind::ALL.iter().map(|kind| kind.name())))]
     kinds: Vec<String>,
@@ -39,7 +39,8 @@ pub(super) struct Args {
 
 pub(super) fn run(args: &Args) -> Result<u8> {
     let is_named = |kind: &&CacheKind| {
-        args.kinds.is_empty() || args.kinds.iter().any(|name| name == kind.name())
+        args.kinds.is_empty() && **kind != CacheKind::Checkpoints
+            || args.kinds.iter().any(|name| name == kind.name())
     };
     let is_chosen = |entry: &CacheEntry| {
         let age = entry.last_used.elapsed().unwrap_or_default();

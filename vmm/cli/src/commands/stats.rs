@@ -27,7 +27,7 @@ Examples:
   calve stats
   calve stats w7 --guest --json")]
 pub(super) struct Args {
-    /// The names of the sandboxes [default: all that have not stopped]
+    /// The names of the sandboxes [default: all that are running]
     names: Vec<String>,
     #[command(flatten)]
     filter: Filter,
@@ -53,7 +53,7 @@ struct Sample {
 pub(super) fn run(args: &Args) -> Result<u8> {
     let home = Home::from_env()?;
     let mut sandboxes = if args.names.is_empty() {
-        home.list()?.into_iter().filter(|info| info.stop.is_none()).collect()
+        home.list()?.into_iter().filter(|info| info.stop.is_none() && !info.is_suspended).collect()
     } else {
         args.names.iter().map(|name| Ok(home.open(name)?.info())).collect::<Result<Vec<_>>>()?
     };
@@ -63,11 +63,9 @@ pub(super) fn run(args: &Args) -> Result<u8> {
     let mut keep = |sample| match sample {
         Ok(sample) => Some(sample),
         // Sandboxes come and go while all are measured.
-        Err(Error::NotFound(_) | Error::Starting(_) | Error::Stopped { .. })
-            if args.names.is_empty() =>
-        {
-            None
-        }
+        Err(
+            Error::NotFound(_) | Error::Starting(_) | Error::Suspended(_) | Error::Stopped { .. },
+        ) if args.names.is_empty() => None,
         Err(error) => {
             report(error);
             status = status::OWN_FAILURE;

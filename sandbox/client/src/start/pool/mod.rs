@@ -180,7 +180,7 @@ fn restore(builder: &Builder) -> Result<Owner> {
         restore.is_pooled = true;
     }
     let name = format!("{POOL_PREFIX}{}", random_hex(4).map_err(from_protocol)?);
-    let owner = plan.start_supervisor(&name)?;
+    let owner = plan.start_supervisor(&name, None)?;
     match channel::receive(&owner.socket) {
         Ok(Event::Pooled) => Ok(owner),
         failure => Err(launch_error(failure)),

@@ -1,0 +1,141 @@
+//! One client's turn at saving a sandbox or replacing its VM. The others wait for it.
+
+use std::io::ErrorKind;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use calve_home::Directory;
+use calve_home::saved::{Place, SavedState, SavedStates};
+use calve_protocol::control::{Reply, Request};
+use calve_protocol::record::Record;
+use calve_protocol::takeover::Handover;
+use calve_protocol::{Fd, channel};
+use serde::de::DeserializeOwned;
+
+use super::doorway;
+use crate::error::{During, from_protocol, from_wire};
+use crate::start::{Purpose, Successor, Vacancy};
+use crate::stop_watcher::has_stopped;
+use crate::{Error, Home, Result};
+
+/// How long a supervisor may take to finish the work of a client that was killed.
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(300);
+const SETTLE_INTERVAL: Duration = Duration::from_millis(5);
+
+pub(super) struct Transition<'a> {
+    home: &'a Home,
+    directory: &'a Directory,
+    pub(super) states: SavedStates,
+    /// The sandbox's record when the turn began.
+    pub(super) record: Record,
+}
+
+impl<'a> Transition<'a> {
+    /// Waits for the turn, and for the sandbox to be running, suspended or stopped.
+    pub(super) fn begin(home: &'a Home, directory: &'a Directory, name: &str) -> Result<Self> {
+        current_record(directory, name)?;
+        let states = SavedStates::create(directory).and_then(SavedStates::locked);
+        let (states, deadline) = (states.map_err(from_protocol)?, Instant::now() + SETTLE_TIMEOUT);
+        loop {
+            let is_reachable = directory.file(Directory::AGENT).exists();
+            let record = current_record(directory, name)?;
+            if is_reachable || record.info.is_suspended || record.stop().is_some() {
+                return Ok(Self { home, directory, states, record });
+            }
+            if Instant::now() >= deadline {
+                return Err(Error::Starting(record.info.name));
+            }
+            std::thread::sleep(SETTLE_INTERVAL);
+        }
+    }
+
+    pub(super) fn name(&self) -> &str {
+        &self.record.info.name
+    }
+
+    /// Resumes the sandbox if it is suspended, and fails if it has stopped.
+    pub(super) fn wake(&mut self) -> Result<()> {
+        if let Some(stop) = self.record.stop() {
+            return Err(has_stopped(self.name(), &stop));
+        }
+        if self.record.info.is_suspended {
+            let state = self.load(Place::Suspended)?.ok_or(ErrorKind::NotFound);
+            let state = state.during(|| format!("open the saved state of {:?}", self.name()))?;
+            self.replace_vm(state, Purpose::Resume)?.commit()?;
+            self.record = current_record(self.directory, self.name())?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn load(&self, place: Place<'_>) -> Result<Option<SavedState>> {
+        self.states.load(place).map_err(from_protocol)
+    }
+
+    /// Asks the supervisor of a sandbox that runs.
+    pub(super) fn request<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        let reply = self.send(request).and_then(|socket| channel::receive::<Reply<T>>(&socket));
+        reply.during(|| format!("reach the supervisor of {:?}", self.name()))?.map_err(from_wire)
+    }
+
+    fn send(&self, request: &Request) -> std::io::Result<UnixStream> {
+        let socket = UnixStream::connect(self.directory.file(Directory::CONTROL))?;
+        channel::send(&socket, request).map(|()| socket)
+    }
+
+    /// Starts a VM from `state`, beside any that the sandbox has.
+    pub(super) fn replace_vm(&self, state: SavedState, purpose: Purpose) -> Result<Successor> {
+        let is_running = !self.record.info.is_suspended && self.record.stop().is_none();
+        let handed_over = if is_running { self.ask_for_handover()? } else { None };
+        let vacancy = match handed_over {
+            Some((handover, socket)) => Vacancy {
+                record: current_record(self.directory, self.name())?,
+                handover,
+                predecessor: Some(Fd::new(OwnedFd::from(socket))),
+            },
+            None => {
+                let locked =
+                    self.home.registry()?.take_over(self.directory).map_err(from_protocol)?;
+                let (directory, record) =
+                    locked.ok_or_else(|| Error::NotFound(self.name().into()))?;
+                doorway::close(&self.states);
+                let handover =
+                    Handover { directory: Fd::new(directory), lease: Vec::new(), owner: None };
+                Vacancy { record, handover, predecessor: None }
+            }
+        };
+        Successor::start(self.home, vacancy, state, purpose)
+    }
+
+    /// Returns `None` if the sandbox has just stopped.
+    fn ask_for_handover(&self) -> Result<Option<(Handover, UnixStream)>> {
+        use ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
+        let ask = || {
+            let socket = self.send(&Request::HandOver)?;
+            std::io::Result::Ok((channel::receive::<Reply<Handover>>(&socket)?, socket))
+        };
+        match ask() {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    BrokenPipe | ConnectionRefused | ConnectionReset | UnexpectedEof
+                ) =>
+            {
+                Ok(None)
+            }
+            asked => {
+                let (reply, socket) =
+                    asked.during(|| format!("reach the supervisor of {:?}", self.name()))?;
+                Ok(Some((reply.map_err(from_wire)?, socket)))
+            }
+        }
+    }
+}
+
+/// The record of a sandbox that has been neither removed nor outlived by its deadline.
+pub(super) fn current_record(directory: &Directory, name: &str) -> Result<Record> {
+    let record = directory.current_record().during(|| format!("read the record of {name:?}"))?;
+    let is_kept = |record: &Record| record.info.is_detached || record.stop().is_none();
+    let record = record.filter(|record| is_kept(record) && !record.has_expired_asleep());
+    record.ok_or_else(|| Error::NotFound(name.into()))
+}
