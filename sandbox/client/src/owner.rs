@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use calve_protocol::stop::{Stop, StopReason};
+use rustix::net::SendFlags;
 
 use crate::stop_watcher::StopMessage;
 
@@ -43,6 +44,8 @@ impl Owner {
         if std::mem::replace(&mut self.has_let_go, true) {
             return true;
         }
+        // The byte tells a clone that has done its work from one whose owner was killed.
+        let _ = rustix::net::send(&*self.socket, &[0], SendFlags::NOSIGNAL);
         self.ask_to_stop();
         if self.stop_message.wait().reason != StopReason::SupervisorKilled {
             return true;

@@ -31,7 +31,7 @@ pub(crate) enum Source {
 pub(crate) struct OpenSnapshot {
     pub(crate) manifest: Manifest,
     pub(crate) fds: SnapshotFds,
-    /// A fork has none by which to keep its working sets.
+    /// What its working sets are kept under. A fork has none.
     pub(crate) id: Option<SnapshotId>,
     /// Its directory in the cache, if its RAM or its disk is still arriving from a store.
     pub(crate) streamed_from: Option<PathBuf>,
@@ -54,11 +54,12 @@ impl OpenSnapshot {
                 increments: Vec::new(),
             });
         }
+        let own_memory = chain.image.files().last().and_then(|file| file.metadata().ok());
         let (state, memory) = (file(directory::STATE)?, MemoryFds::of(&chain.image));
         Ok(Self {
             manifest,
             fds: SnapshotFds { disk, state, memory },
-            id: Some(chain.info().id),
+            id: own_memory.map(|it| chain.info().id.of_copy(&it)),
             streamed_from: None,
         })
     }

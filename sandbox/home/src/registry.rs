@@ -178,13 +178,12 @@ impl Registry {
 
     /// Gives a claimed directory another name.
     pub fn rename(&self, directory: &mut Directory, name: &str) -> Result<()> {
-        use rustix::fs::{CWD, RenameFlags, renameat_with};
         let path = self.path_of(name);
         let rename = || {
             if self.find_unsuffixed(name)?.is_some() {
                 return Err(ErrorKind::AlreadyExists.into());
             }
-            Ok(renameat_with(CWD, &directory.path, CWD, &path, RenameFlags::NOREPLACE)?)
+            rename_unless_taken(&directory.path, &path)
         };
         self.with_free_name(name, rename)?;
         directory.path = path;
@@ -235,19 +234,11 @@ impl Registry {
         record: &mut Record,
         name: &str,
     ) -> Result<()> {
-        use rustix::fs::{CWD, RenameFlags, renameat_with};
         if record.info.name == name {
             return Ok(());
         }
         let (old, new) = (directory.place().ok_or(Error::Stopped(None))?, self.path_of(name));
-        let rename = |from: &Path, to: &Path| {
-            match renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE) {
-                // NFS lacks the flag, but no rename replaces a directory that has anything in it.
-                Err(rustix::io::Errno::INVAL) => fs::rename(from, to),
-                renamed => Ok(renamed?),
-            }
-        };
-        match rename(&old, &new) {
+        match rename_unless_taken(&old, &new) {
             Err(error)
                 if matches!(
                     error.kind(),
@@ -260,7 +251,7 @@ impl Registry {
         }
         let mut renamed = record.clone();
         renamed.info.name = name.into();
-        directory.write_record(&renamed).inspect_err(|_| drop(rename(&new, &old)))?;
+        directory.write_record(&renamed).inspect_err(|_| drop(rename_unless_taken(&new, &old)))?;
         *record = renamed;
         Ok(())
     }
@@ -384,5 +375,14 @@ impl Registry {
     fn lock(&self, lock: fn(&File) -> io::Result<()>) -> io::Result<File> {
         let opened = File::open(&self.path)?;
         lock(&opened).map(|()| opened)
+    }
+}
+
+fn rename_unless_taken(from: &Path, to: &Path) -> io::Result<()> {
+    use rustix::fs::{CWD, RenameFlags, renameat_with};
+    match renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE) {
+        // NFS lacks the flag, but no rename replaces a directory that has anything in it.
+        Err(rustix::io::Errno::INVAL) => fs::rename(from, to),
+        renamed => Ok(renamed?),
     }
 }

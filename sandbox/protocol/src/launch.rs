@@ -1,8 +1,8 @@
 //! The messages between a sandbox's owner and the supervisor that it starts.
 //!
 //! The owner sends one [`LaunchSpec`] on the supervisor's standard input, and then only reads
-//! [`Event`]s. A pool passes that socket on, and the new owner first sends a [`Claim`]. All must be
-//! of one release.
+//! [`Event`]s. A pool passes that socket on, and the new owner first sends a [`Claim`]. An owner
+//! that removes its sandbox sends one byte before it shuts the socket. All must be of one release.
 
 use std::time::Duration;
 

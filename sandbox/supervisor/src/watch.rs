@@ -39,6 +39,8 @@ struct Removal {
     reason: StopReason,
     /// The client that asked for it.
     client: Option<UnixStream>,
+    /// Whether it was asked for, so that a clone has probably finished its job.
+    is_deliberate: bool,
 }
 
 /// Returns once the worker has gone, and every thread that served it.
@@ -65,13 +67,15 @@ pub(crate) fn until_stopped(
             running.worker.kill();
         }
         drop(services);
+        let has_finished = removal.as_ref().is_some_and(|removal| removal.is_deliberate)
+            && !running.directory.is_starting();
         let end = removal.map(|removal| match running.has_successor() {
             true => End { stop: None, keeps_logs: true },
             false => answer_first(running, removal, owner, &mut console),
         });
         if is_stopped {
             thread::sleep(HEAD_START);
-            running.learner.iter().for_each(Learner::learn_job);
+            running.learner.iter().filter(|_| has_finished).for_each(Learner::learn_job);
         }
         // This also makes the requests that are under way fail, so that their threads end.
         running.worker.kill();
@@ -152,7 +156,7 @@ fn serve<'s>(
     owner: &UnixStream,
     console: &mut LogWriter<'_>,
 ) -> Option<Removal> {
-    let unasked = |reason| Some(Removal { reason, client: None });
+    let unasked = |reason| Some(Removal { reason, client: None, is_deliberate: false });
     let mut next_check = Instant::now() + CHECK_INTERVAL;
     // Until it is needed, it has no thread of its own.
     let mut disk_full = running.disk_full.as_ref();
@@ -188,7 +192,8 @@ fn serve<'s>(
         }
         // It may have been detached during the wait.
         if has_owner_left && !running.is_detached() {
-            return unasked(StopReason::OwnerLeft);
+            let is_deliberate = rustix::io::read(owner, &mut [0]) == Ok(1);
+            return Some(Removal { reason: StopReason::OwnerLeft, client: None, is_deliberate });
         }
         if is_disk_full && let Some(pipe) = disk_full.take() {
             // Without this thread the guest is not paused, but its writes still wait.
@@ -197,7 +202,8 @@ fn serve<'s>(
         if has_client && let Some((request, client)) = requests::accept(&running.control) {
             match request {
                 Request::Remove => {
-                    return Some(Removal { reason: StopReason::Removed, client: Some(client) });
+                    let (reason, client) = (StopReason::Removed, Some(client));
+                    return Some(Removal { reason, client, is_deliberate: true });
                 }
                 Request::Identified => learn_start(running, scope),
                 Request::HandOver => {

@@ -68,3 +68,18 @@ fn each_command_and_input_is_a_job_and_a_bad_cache_costs_only_speed() -> Result<
     assert_eq!(run(&workspace, "-- sum 4")?, super::stamped_sum());
     Ok(())
 }
+
+#[test]
+fn expired_clones_and_those_of_a_copy_with_the_same_id_have_no_vote() -> Result<()> {
+    require!(Kvm, Root);
+    let workspace = Workspace::with_snapshot()?;
+    workspace.sh("cp -r snap copy
+        calve clone copy -n 3 --job big -- stamp 16 2
+        calve clone snap -n 3 --job big --ttl 1s -d")?;
+    workspace.await_no_process()?;
+    for _ in 0..2 {
+        run(&workspace, "--job big -- stamp 6 2")?;
+    }
+    assert!((6..10).contains(&prefetched_mib(&workspace, "big")?));
+    Ok(())
+}

@@ -50,7 +50,10 @@ pub(crate) fn lay_out(calve: Command, vmm_flags: &str) -> Command {
     for (heading, names) in GROUPS {
         let _ = writeln!(template, "{header}{heading}:{header:#}");
         for name in names {
-            let about = calve.find_subcommand(name).and_then(Command::get_about);
+            // A subcommand has its description only once it is built.
+            let mut subcommand = calve.find_subcommand(name).cloned().unwrap_or_default();
+            subcommand.build();
+            let about = subcommand.get_about();
             let about = about.expect("a group lists only subcommands that have a description");
             let _ = writeln!(template, "  {literal}{name:13}{literal:#}{about}");
         }

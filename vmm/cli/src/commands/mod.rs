@@ -60,7 +60,8 @@ use crate::{help, status, vmm};
 
 /// Boot a microVM once, then start jailed clones of it in milliseconds
 #[derive(Parser)]
-#[command(name = "calve", override_usage = "calve <COMMAND>\n       calve --api-sock PATH [FLAGS]")]
+#[command(name = "calve", defer = true)]
+#[command(override_usage = "calve <COMMAND>\n       calve --api-sock PATH [FLAGS]")]
 enum Command {
     Run(Box<run::Args>),
     Exec(exec::Args),
@@ -130,20 +131,21 @@ fn parser() -> clap::Command {
 
 /// Runs the subcommand on the command line, and returns the exit status.
 pub(crate) fn run() -> u8 {
-    let matches = parser().try_get_matches();
+    // Only the chosen subcommand is built, unless there is help or an error to print.
+    let matches = Command::command().try_get_matches().or_else(|_| parser().try_get_matches());
     let command = match matches.and_then(|mut it| Command::from_arg_matches_mut(&mut it)) {
         Ok(command) => command,
         Err(error) => return explain_usage(&error),
     };
     let runs_command = matches!(command, Command::Run(_) | Command::Exec(_));
-    let removes = matches!(
-        command,
-        Command::Run(_)
-            | Command::Clone(_)
-            | Command::Fork(_)
-            | Command::Record(_)
-            | Command::Rm(_)
-    );
+    let removes_sandbox = match &command {
+        // A console VM confines this process, and has no teardown.
+        Command::Run(args) => {
+            !args.argv.is_empty() || args.rootfs.is_some() || args.image.is_some()
+        }
+        Command::Clone(_) | Command::Fork(_) | Command::Record(_) | Command::Rm(_) => true,
+        _ => false,
+    };
     let result = match command {
         Command::Run(args) => run::run(&args),
         Command::Exec(args) => exec::run(&args),
@@ -187,7 +189,7 @@ pub(crate) fn run() -> u8 {
         Command::TryJail(args) => try_jail::run(&args),
         Command::Reap(args) => reap::run(&args),
     };
-    if removes && must_outlive_children() {
+    if removes_sandbox && must_outlive_children() {
         let _ = Home::from_env().and_then(|home| home.wait_for_teardown());
     }
     // Nothing else flushes it, because calve skips Rust's start-up code.

@@ -9,7 +9,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use calve_home::POOL_PREFIX;
 use calve_protocol::launch::Event;
@@ -24,6 +24,7 @@ use crate::error::{During, from_protocol};
 use crate::owner::Owner;
 use crate::{Builder, Error, Result};
 
+const RESTORE_TIMEOUT: Duration = Duration::from_secs(300);
 /// How often the clones that wait are checked for any that has died.
 const CHECK_INTERVAL: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
@@ -83,13 +84,13 @@ impl Pool {
         }
         plan.home.registry()?.sweep();
         let (socket, terms) = (Arc::new(Socket::bind(&plan)?), plan.terms());
-        let first = restore(&builder).inspect_err(|_| socket.close())?;
+        let first = restore(&builder, || false).inspect_err(|_| socket.close())?;
         let stock = Arc::new(Stock::new(size, first));
         let pool = Self { stock: stock.clone(), socket: socket.clone(), threads: Mutex::default() };
         let fillers = thread::available_parallelism().map_or(1, usize::from).div_ceil(2).min(size);
         for _ in 0..fillers {
             let (stock, builder) = (stock.clone(), builder.clone());
-            pool.spawn(move || stock.fill(|| restore(&builder)))?;
+            pool.spawn(move || stock.fill(|| restore(&builder, || stock.is_closed())))?;
         }
         pool.spawn(move || serve(&socket.listener, &terms, &stock))?;
         Ok(pool)
@@ -174,13 +175,19 @@ impl Socket {
 }
 
 /// Restores one clone, and returns once it waits for its claim.
-fn restore(builder: &Builder) -> Result<Owner> {
+fn restore(builder: &Builder, is_closed: impl Fn() -> bool) -> Result<Owner> {
     let mut plan = Plan::new(builder, &mut |_| {})?;
     if let Files::Restore(restore) = &mut plan.files {
         restore.is_pooled = true;
     }
     let name = format!("{POOL_PREFIX}{}", random_hex(4).map_err(from_protocol)?);
     let owner = plan.start_supervisor(&name, None)?;
+    let deadline = Instant::now() + RESTORE_TIMEOUT;
+    while !owner.stop_message.arrives_within(Duration::from_millis(100)) {
+        if is_closed() || Instant::now() >= deadline {
+            return Err(Error::StartTimedOut("a clone for the pool was not restored".into()));
+        }
+    }
     match channel::receive(&owner.socket) {
         Ok(Event::Pooled) => Ok(owner),
         failure => Err(launch_error(failure)),
