@@ -11,7 +11,7 @@ use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::thread;
 
@@ -152,8 +152,14 @@ fn describe(notification: &seccomp_notif) -> Option<Call> {
         let mut bytes = [0; 1024];
         let memory = File::open(format!("/proc/{thread}/mem")).ok()?;
         memory.read_at(&mut bytes, arguments[index]).ok()?;
-        let relative = CStr::from_bytes_until_nul(&bytes).ok()?;
-        Some(directory?.join(OsStr::from_bytes(relative.to_bytes())))
+        let path =
+            Path::new(OsStr::from_bytes(CStr::from_bytes_until_nul(&bytes).ok()?.to_bytes()));
+        // A sandbox's files are named through the fd of their directory.
+        let Ok(mut rest) = path.strip_prefix("/proc/self/fd").map(Path::components) else {
+            return Some(directory?.join(path));
+        };
+        let fd = Path::new(&format!("/proc/{thread}/fd")).join(rest.next()?);
+        Some(fs::read_link(fd).ok()?.join(rest))
     };
     let creates = |flags: usize| arguments[flags] as i32 & libc::O_CREAT != 0;
     let path = match operand {
