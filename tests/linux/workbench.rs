@@ -64,8 +64,12 @@ fn clones_carry_on_with_open_files_in_the_directories_that_they_are_given() -> R
         calve run -d --name $TAG --kernel bzImage --mem 128M --share own:/out -w /out \
             --share inner:/out/a/b -- \
             sh -c 'exec >>log; cat /run/calve/ready >/dev/null; cat id a/b/end'
-        calve snapshot $TAG --when-ready -o snap; calve fork $TAG; calve rm $TAG",
+        calve snapshot $TAG --when-ready -o snap; calve fork $TAG",
     )?;
+    let share = |host, guest| json!({"host": workspace.scratch.path(host), "guest": guest, "read_only": false});
+    let shares = json!([share("own", "/out"), share("inner", "/out/a/b")]);
+    assert_eq!(workspace.info(&workspace.tag)?["shares"], shares);
+    workspace.sh("calve rm $TAG")?;
     assert_mentions(
         &workspace.refusal("calve clone snap --share inner:/out/a/b")?,
         &["\"/out\"", "--share"],

@@ -35,6 +35,8 @@ pub(super) fn check_gunicorn_clones(workspace: &Workspace) -> Result<()> {
         calve snapshot web -o web.snap
         calve clone web.snap -n {count} -d --name web{{i}} --net user -p 200{{i}}:8000"
     ))?;
+    let port = json!({"address": "127.0.0.1", "port": 2000, "guest_port": 8000});
+    assert_eq!(workspace.info("web0")?["ports"], json!([port]));
     for index in 0..count {
         let mut stream = TcpStream::connect(format!("127.0.0.1:200{index}"))?;
         stream.set_read_timeout(Some(TIMEOUT))?;

@@ -94,6 +94,20 @@ fn a_disks_rates_hold_a_guest_back_until_they_are_lifted_and_stay_out_of_its_sna
     Ok(())
 }
 
+/// The tap is in the sandbox's own namespace, and leads nowhere.
+#[test]
+fn a_networks_traffic_is_counted_and_held_back() -> Result<()> {
+    require!(Kvm, Root);
+    let workspace = Workspace::with_probe()?;
+    workspace.sh("calve run -d --name a --kernel probe --mem 32M --net tap --net-rate 1K
+        calve exec a -- net-send 5000 1000 7 &>answer &")?;
+    eventually("it has begun", || Ok(stat(&workspace, "a", "net_sent_bytes")? > 0))?;
+    workspace.sh("sleep 1")?;
+    assert!(stat(&workspace, "a", "net_sent_bytes")? < 1_000_000);
+    workspace.sh("calve update a --net-rate none")?;
+    eventually("all is sent", || Ok(stat(&workspace, "a", "net_sent_bytes")? == 5_000_000))
+}
+
 #[test]
 fn a_full_host_disk_pauses_only_the_guest_that_needs_space_and_loses_nothing() -> Result<()> {
     require!(Kvm, Root);

@@ -5,6 +5,7 @@ mod commands;
 mod home;
 mod job;
 mod life;
+mod memory;
 mod setup;
 mod store;
 mod vmm;
@@ -63,6 +64,8 @@ enum Group {
     Life,
     /// What the first clone on a host fetches from a store
     Store,
+    /// What a VMM still holds after its guest has freed 150 MiB
+    Memory,
 }
 
 impl Group {
@@ -72,6 +75,9 @@ impl Group {
             Self::Api => ("api", "Through the API, from spawn to the answer"),
             Self::Commands => ("commands", "Whole commands, from spawn to exit"),
             Self::Life => ("life", "A 1 GiB guest, saved after 10 MiB of change, and restored"),
+            Self::Memory => {
+                ("memory", "The host's memory after a guest has used and freed 150 MiB")
+            }
             Self::Store => ("store", "The first clone from a store, with a 1 GiB root disk"),
         }
     }
@@ -120,6 +126,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                 }
                 columns
             }
+            Group::Memory => vec![(calve.name, memory::measure(&calve, &setup)?)],
             Group::Store => vec![(calve.name, store::measure(&calve, &setup)?)],
         };
         let columns: Vec<_> = columns.iter().map(|(name, samples)| (*name, samples)).collect();
