@@ -51,6 +51,14 @@ def number_jobs(source: str) -> None:
     assert [result.stdout.split()[0] for result in results] == [b"job0", b"job1", b"job2"]
 
 
+def bound_concurrency(source: str) -> None:
+    # Two at once would clash over the name, unless they are on different nodes.
+    jobs = [Job(["sleep", "200"])] * 4
+    tasks = calve.ray.map(source, jobs, concurrency=1, max_retries=0, name="only")
+    assert len(ray.wait(tasks, num_returns=4, timeout=0, fetch_local=False)[0]) >= 3
+    assert [result.exit_code for result in ray.get(tasks)] == [0] * 4
+
+
 def report_failures(source: str) -> None:
     assert ray.get(calve.ray.map(source, [Job(["nonsense"])]))[0].exit_code == 1
     with pytest.raises(CalveError, match="absent"):
@@ -72,6 +80,7 @@ def main() -> None:
     exec(examples("Ray"), {})
     survive_a_kill(cluster, victim, source)
     number_jobs(source)
+    bound_concurrency(source)
     report_failures(source)
     eventually("no clone is left", lambda: not any(map(is_busy, HOMES)))
 

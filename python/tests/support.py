@@ -30,9 +30,9 @@ def calve_output(*arguments: str, **variables: str) -> str:
     return subprocess.check_output(command, env=os.environ | variables, text=True).strip()
 
 
-def examples(heading: str, language: str = "python") -> str:
-    """The code in one section of `docs/guides/python.md`."""
-    page = (Path(__file__).parents[2] / "docs/guides/python.md").read_text()
+def examples(heading: str, language: str = "python", guide: str = "python") -> str:
+    """The code in one section of a page in `docs/guides/`."""
+    page = (Path(__file__).parents[2] / f"docs/guides/{guide}.md").read_text()
     section = page.split(f"\n## {heading}\n")[1].split("\n## ")[0]
     blocks = re.findall(rf"^```{language}\n(.*?)^```", section, re.MULTILINE | re.DOTALL)
     assert blocks, f"{heading} has no example"

@@ -1,12 +1,14 @@
 """Tests that need a Linux guest: booting, files, streams and the ready call."""
 
+import asyncio
 import os
 import shutil
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from support import examples, need
+from support import eventually, examples, need
 
 import calve
 from calve import CalveError, Job, Result, Sandbox
@@ -25,8 +27,21 @@ def root(home: Path) -> None:
     subprocess.run(["sh", "-ec", examples("Sandboxes", "sh")], check=True)
 
 
-def test_the_manuals_examples_work(capsys: pytest.CaptureFixture[str]) -> None:
-    code = examples("Sandboxes") + examples("Jobs")
+AGENT_SECTIONS = "Start it", "Run its commands", "Undo a step", "Let it rest", "Serve many agents"
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        [("Sandboxes", "python"), ("Jobs", "python"), ("Run a batch from Python", "batches")],
+        [(heading, "agents") for heading in AGENT_SECTIONS],
+    ],
+    ids=["python", "agents"],
+)
+def test_the_manuals_examples_work(
+    sections: list[tuple[str, str]], capsys: pytest.CaptureFixture[str]
+) -> None:
+    code = "".join(examples(heading, guide=guide) for heading, guide in sections)
     exec(code, {})
     promised = [line.split("  # ")[1] for line in code.splitlines() if "print(" in line]
     assert capsys.readouterr().out.splitlines() == promised
@@ -82,3 +97,75 @@ def test_a_written_file_is_the_users_in_the_working_directory() -> None:
         assert listed.stdout == b"755 7:8\n700 7:8\n"
         with pytest.raises(CalveError, match="not the name of a file"):
             sandbox.write_bytes("src/", b"")
+
+
+def test_files_processes_and_cancellation() -> None:
+    with Sandbox.create(rootfs="root", memory_mib=128) as sandbox:
+        check_files(sandbox)
+        check_processes(sandbox)
+        asyncio.run(check_cancellation(sandbox))
+        flood = sandbox.exec(["head", "-c", "17000000", "/dev/zero"], stdin=bytes(1 << 20))
+        assert (flood.exit_code, flood.truncated, len(flood.stdout)) == (0, True, 16 << 20)
+
+
+def check_files(sandbox: Sandbox) -> None:
+    files, odd = sandbox.files, os.fsdecode(b"-a \xff")
+    files.mkdir("/d/e", parents=True)
+    with files.watch("/d") as changes:
+        files.mkdir(f"/d/{odd}")
+        assert next(changes) == calve.Change("created", odd, True)
+    files.write("/d/f", [b"ab", b"", b"cd"], mode=0o600)
+    files.write("/d/f", b"ef", append=True)
+
+    def broken() -> Iterator[bytes]:
+        yield b"half"
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        files.write("/d/f", broken())
+    files.rename("/d/f", "/d/e/g")
+    files.symlink("e/g", "/d/link")
+    assert b"".join(files.read("/d/link", offset=1, length=4)) == b"bcde"
+    assert (files.stat("/d/e/g").mode, files.stat("/d/link").link_target) == (0o600, "e/g")
+    paths = [entry.path for entry in files.list("/d", depth=2)]
+    assert paths == [f"/d/{odd}", "/d/e", "/d/e/g", "/d/link"]
+    with pytest.raises(calve.GuestPermissionError):
+        files.as_user("7").read("/d/e/g")
+    with pytest.raises(FileExistsError):
+        files.mkdir("/d")
+    files.remove("/d", recursive=True)
+    assert (files.exists("/d"), files.exists("/bin")) == (False, True)
+
+
+def check_processes(sandbox: Sandbox) -> None:
+    cat = sandbox.spawn(["cat"], tag="cat")
+    assert sandbox.processes(tag="cat") == [sandbox.process(cat.id)] == [cat]
+    cat.write(b"abc")
+    with pytest.raises(TimeoutError):
+        cat.wait(0.2)
+    cat.close_stdin()
+    assert cat.wait() == Result(exit_code=0, stdout=b"abc", stderr=b"")
+    assert list(cat.output(1)) == [calve.Output("stdout", b"bc")]
+
+    shell = sandbox.spawn(["sh", "-c", "read a; stty size"], terminal=(24, 80))
+    shell.resize(30, 100)
+    shell.write(b"\n")
+    assert shell.wait().stdout.split() == [b"30", b"100"]
+    for end, status in (calve.Process.terminate, 143), (calve.Process.kill, 137):
+        sleeper = sandbox.spawn(["sleep", "86400"])
+        end(sleeper)
+        assert sleeper.wait().exit_code == sleeper.info()["exit_code"] == status
+    with pytest.raises(FileNotFoundError):
+        sandbox.spawn(["absent"])
+
+
+async def check_cancellation(sandbox: Sandbox) -> None:
+    box, started = await calve.AsyncSandbox.connect(sandbox.name), asyncio.Event()
+    command = ["sh", "-c", "sleep 86400 & echo $! >/pid; echo started; wait"]
+    task = asyncio.create_task(box.exec(command, on_stdout=lambda _: started.set()))
+    await started.wait()
+    directory = f"/proc/{int(await box.read_bytes('/pid'))}"
+    assert await box.files.exists(directory)
+    task.cancel()
+    await asyncio.wait([task])
+    eventually("the command's child has ended", lambda: not sandbox.files.exists(directory))

@@ -1,14 +1,13 @@
 """Tests with the probe guest, which runs on any KVM."""
 
-import json
 import os
-import shlex
 from pathlib import Path
 
 import pytest
 
 import calve
-from calve import CalveError, Job, Result, Sandbox
+from calve import CalveError, CloneOptions, Job, Result, Sandbox
+from calve._options import option_flags
 
 
 def checksum(sandbox: Sandbox) -> bytes:
@@ -44,26 +43,7 @@ def test_a_timeout_is_a_result(snapshot: Path) -> None:
     assert results == (expected, expected)
 
 
-def test_a_flood_of_output_is_cut_and_unread_input_is_no_error(
-    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
-) -> None:
-    program = tmp_path / "flood"
-    outcome = shlex.quote(json.dumps({"outcome": "exited", "exit_code": 3, "error": None}))
-    flood = "head -c 20M /dev/zero >&2; head -c 20M /dev/zero"
-    program.write_text(f"#!/bin/sh\n{flood}; echo {outcome} >${{2#--status-file=}}\n")
-    program.chmod(0o755)
-    with monkeypatch.context() as patch:
-        patch.setenv("CALVE_PROGRAM", str(program))
-        result = Sandbox("any", "id").exec(["flood"], stdin=bytes(1 << 20))
-        assert (result.exit_code, result.truncated) == (3, True)
-        assert len(result.stdout) == len(result.stderr) == 16 << 20
-
-        program.write_text(f"#!/bin/sh\n{flood}; kill -9 $$\n")
-        with pytest.raises(CalveError, match="signal 9"):
-            Sandbox("any", "id").exec(["flood"])
-
-
-def test_no_variable_or_input_is_in_calves_arguments(
+def test_one_process_makes_every_call_and_its_arguments_hold_no_secret(
     program: Path, snapshot: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     arguments, env = spy_on(program, monkeypatch), {"TOKEN": "secret"}
@@ -73,17 +53,14 @@ def test_no_variable_or_input_is_in_calves_arguments(
     calve.run(snapshot, Job(["ping"], input="secret"), env=env)
     with pytest.raises(CalveError, match="absent"):
         Sandbox.create(kernel="absent", env=env)
-    assert "ping" in arguments.read_text()
-    assert "secret" not in arguments.read_text()
+    assert arguments.read_text() == f"serve-python {os.getpid()}\n"
 
 
-def test_keep_random_state_is_passed_on_only_if_it_is_true(
-    program: Path, snapshot: Path, monkeypatch: pytest.MonkeyPatch
-) -> None:
-    arguments = spy_on(program, monkeypatch)
+def test_keep_random_state_is_passed_on_only_if_it_is_true(snapshot: Path) -> None:
     for keeps in False, True:
         assert calve.run(snapshot, Job(["ping"]), keep_random_state=keeps).exit_code == 0
-        assert ("--keep-random-state" in arguments.read_text()) == keeps
+        words = option_flags(CloneOptions, {"keep_random_state": keeps})
+        assert words == ["--keep-random-state"] * keeps
 
 
 def test_a_handle_never_reaches_a_later_sandbox_of_its_name(snapshot: Path) -> None:
@@ -144,7 +121,7 @@ def test_a_guest_that_ends_under_its_command_is_a_result_and_then_an_error(snaps
 def test_bad_arguments_are_named(snapshot: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     with pytest.raises(CalveError, match="absent"):
         Sandbox.clone("absent")
-    with pytest.raises(CalveError, match="--rootfs"):
+    with pytest.raises(CalveError, match="rootfs"):
         Sandbox.create()
     with pytest.raises(ValueError, match="--all"):
         Sandbox("--all")

@@ -1,22 +1,72 @@
 """Jailed microVM sandboxes, snapshots and clones, through the `calve` program.
 
-The package runs in your program. Each call runs a `calve` subcommand and reads its JSON. It trusts
-that program, and treats whatever a guest prints as data.
+The package runs in your program, and starts one `calve` in the background to make its calls. It
+trusts that program, and treats whatever a guest prints as data.
 """
 
-from calve._job import Job, run
-from calve._options import CloneOptions, CommandOptions, SandboxOptions
-from calve._program import CalveError, Result
-from calve._sandbox import Sandbox, Sandboxes
+from calve._errors import (
+    CalveError,
+    CalveTimeoutError,
+    CheckpointNotFoundError,
+    GuestError,
+    GuestExistsError,
+    GuestNotFoundError,
+    GuestPermissionError,
+    InvalidArgumentError,
+    SandboxExistsError,
+    SandboxInterruptedError,
+    SandboxNotFoundError,
+    SandboxStoppedError,
+    SandboxSuspendedError,
+    TransferError,
+    UnsupportedError,
+)
+from calve._files import AsyncFiles, Change, FileInfo, Files
+from calve._job import Job, run, run_async, run_batch, run_batch_async
+from calve._options import CloneOptions, CommandOptions, Limits, SandboxOptions, UpdateOptions
+from calve._output import Output, OutputStream, Result
+from calve._process import AsyncProcess, Process
+from calve._sandbox import AsyncSandbox, AsyncSandboxes, Sandbox, Sandboxes
+from calve._stream import Stream
 
 __all__ = [
+    "AsyncFiles",
+    "AsyncProcess",
+    "AsyncSandbox",
+    "AsyncSandboxes",
     "CalveError",
+    "CalveTimeoutError",
+    "Change",
+    "CheckpointNotFoundError",
     "CloneOptions",
     "CommandOptions",
+    "FileInfo",
+    "Files",
+    "GuestError",
+    "GuestExistsError",
+    "GuestNotFoundError",
+    "GuestPermissionError",
+    "InvalidArgumentError",
     "Job",
+    "Limits",
+    "Output",
+    "OutputStream",
+    "Process",
     "Result",
     "Sandbox",
+    "SandboxExistsError",
+    "SandboxInterruptedError",
+    "SandboxNotFoundError",
     "SandboxOptions",
+    "SandboxStoppedError",
+    "SandboxSuspendedError",
     "Sandboxes",
+    "Stream",
+    "TransferError",
+    "UnsupportedError",
+    "UpdateOptions",
     "run",
+    "run_async",
+    "run_batch",
+    "run_batch_async",
 ]

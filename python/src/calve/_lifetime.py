@@ -1,89 +1,54 @@
-"""Removes this process's sandboxes if it dies.
-
-A killed process cannot clean up, so a background `calve reap` does. calve registers each sandbox
-with that reaper before detaching it, so a sandbox is never without an owner.
-"""
+"""Starts sandboxes as this process's own, and lets go of them when it exits normally."""
 
 import atexit
-import os
-import select
-import threading
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import IO
 
-from calve._program import call, output, pipe
+from calve._call import Call, ask
+from calve._errors import CalveError
+from calve._server import Server, owners
+from calve._steps import Steps, run_blocking
 
-# A reaper serves one calve home, which these variables select.
-_HOME_VARIABLES = ("CALVE_HOME", "XDG_STATE_HOME", "HOME")
-
-_lock = threading.Lock()
-_reapers: dict[tuple[str | None, ...], IO[bytes]] = {}
-_reaper_of: dict[str, IO[bytes]] = {}
-"""The reaper of each `NAME@ID`."""
 _in_with_blocks: set[str] = set()
 
 
-def reaper() -> IO[bytes]:
-    """The pipe to the reaper of the current home, which is started on first use."""
-    values = map(os.environ.get, _HOME_VARIABLES)
-    home = tuple(value and os.path.abspath(value) for value in values)
-    with _lock:
-        if home not in _reapers or _is_broken(_reapers[home]):
-            reader, writer = pipe()
-            with reader:
-                try:
-                    output(call("reap", fds={"list": reader.fileno()}))
-                except BaseException:
-                    writer.close()
-                    raise
-            _reapers[home] = writer
-        return _reapers[home]
+def start(words: Sequence[str], frames: Sequence[bytes], detach: bool) -> Steps[list[list[str]]]:
+    """Returns each new sandbox's name and id. If it is cancelled, the server removes them."""
+    with Call() as call:
+        yield from call.start(words, *frames)
+        event = yield from call.receive()
+        assert event
+        started: list[list[str]] = event[0]
+        # This confirms them. The server answers at once, and to yield would let a cancellation
+        # lose them.
+        yield from call.send(b"")
+        owners.update({id: call.server for _, id in started})
+        run_blocking(call.finish())
+    if detach:
+        run_blocking(release(id for _, id in started))
+    return started
 
 
-def register(sandbox: str, reaper: IO[bytes]) -> None:
-    _reaper_of[sandbox] = reaper
+def release(ids: Iterable[str]) -> Steps[None]:
+    """These sandboxes will not be removed when this process dies."""
+    by_server: dict[Server, list[str]] = {}
+    for id in ids:
+        _in_with_blocks.discard(id)
+        if server := owners.pop(id, None):
+            by_server.setdefault(server, []).append(id)
+    for server, owned in by_server.items():
+        # A server that has been killed removes nothing anyway.
+        if not server.has_ended():
+            yield from ask(["release", "--", *owned], server=server)
 
 
-def mark_in_with_block(sandbox: str) -> None:
-    if sandbox in _reaper_of:
-        _in_with_blocks.add(sandbox)
+def mark_in_with_block(id: str | None) -> None:
+    if id and id in owners:
+        _in_with_blocks.add(id)
 
 
-def unregister(sandbox: str) -> None:
-    _in_with_blocks.discard(sandbox)
-    if reaper := _reaper_of.pop(sandbox, None):
-        # A reaper that has been killed removes nothing anyway.
-        with suppress(BrokenPipeError):
-            reaper.write(f"-{sandbox}\n".encode())
-
-
-def _is_broken(writer: IO[bytes]) -> bool:
-    errors = select.poll()
-    errors.register(writer, select.POLLERR)
-    return bool(errors.poll(0))
-
-
-def _close_pipes() -> None:
-    for writer in {*_reapers.values(), *_reaper_of.values()}:
-        writer.close()
-    _reapers.clear()
-    _reaper_of.clear()
-    _in_with_blocks.clear()
-
-
+@atexit.register
 def _before_exit() -> None:
-    """On a normal exit, sandboxes keep running unless they are in an unfinished `with` block."""
-    for sandbox in set(_reaper_of) - _in_with_blocks:
-        unregister(sandbox)
-    _close_pipes()
-
-
-def _after_fork_in_child() -> None:
-    """The parent process still owns the sandboxes, so the child forgets them."""
-    global _lock
-    _lock = threading.Lock()
-    _close_pipes()
-
-
-atexit.register(_before_exit)
-os.register_at_fork(after_in_child=_after_fork_in_child)
+    """Sandboxes keep running unless they are in an unfinished `with` block."""
+    with suppress(CalveError):
+        run_blocking(release(set(owners) - _in_with_blocks))

@@ -1,11 +1,11 @@
-"""Keyword arguments, and their translation into calve's command line."""
+"""Keyword arguments, and their translation into the words of a request."""
 
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Literal, TypedDict, get_type_hints
+from typing import Any, Literal, TypedDict
 
-from calve._program import StrPath
+StrPath = str | os.PathLike[str]
 
 
 class CommandOptions(TypedDict, total=False):
@@ -17,7 +17,28 @@ class CommandOptions(TypedDict, total=False):
     user: str
 
 
-class SandboxOptions(CommandOptions, total=False):
+class Limits(TypedDict, total=False):
+    """How fast a sandbox may work. None lifts a limit, such as one that a fork would inherit."""
+
+    cpu_limit: float | None
+    """In CPUs, such as 0.5."""
+    disk_rate: int | None
+    """In bytes a second."""
+    disk_iops: int | None
+    net_rate: int | None
+    """In bytes a second, in each direction."""
+
+
+class UpdateOptions(Limits, total=False):
+    """Changes to a sandbox. What is not given stays as it is."""
+
+    ttl: float | None
+    """Seconds from now until the sandbox is removed, or None for never."""
+    labels: Mapping[str, str | None]
+    """A value of None removes the label."""
+
+
+class SandboxOptions(CommandOptions, Limits, total=False):
     """Options for a new sandbox, whether it boots or is cloned."""
 
     name: str
@@ -28,6 +49,9 @@ class SandboxOptions(CommandOptions, total=False):
     """Directories to mount, each as `HOST:GUEST[:ro]`."""
     ttl: float
     """Seconds until the sandbox is removed."""
+    idle_suspend: float
+    """Seconds without use after which the sandbox is suspended. A job does not take it."""
+    labels: Mapping[str, str]
 
 
 class CloneOptions(SandboxOptions, total=False):
@@ -37,26 +61,48 @@ class CloneOptions(SandboxOptions, total=False):
     """Do not reseed Python's random number generators, so every clone draws the same numbers."""
 
 
-def option_flags(kind: type, options: Mapping[str, object]) -> list[str]:
-    """The flags for every option but `env`. An option that `kind` lacks is a `TypeError`."""
-    known = get_type_hints(kind)
+def option_flags(
+    kind: type, options: Mapping[str, Any], *, escapes_number: bool = False
+) -> list[str]:
+    """An option that `kind` lacks is a `TypeError`.
+
+    `escapes_number` stops calve from replacing `{i}` in the values of variables and labels.
+    """
+    known = getattr(kind, "__optional_keys__", ())
     if unknown := [name for name in options if name not in known]:
         raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}")
-    return flags(**{name: value for name, value in options.items() if name != "env"})
+    plain = dict(options)
+    env = _pairs("an environment variable", plain.pop("env", None) or {}, escapes_number)
+    labels = plain.pop("labels", None) or {}
+    for name, value in plain.items():
+        if value is None and (kind is UpdateOptions or name in Limits.__optional_keys__):
+            plain[name] = "none"
+        elif name in ("disk_rate", "net_rate"):
+            plain[name] = f"{value / 1024:.10f}K"
+    removed = [key for key, value in labels.items() if value is None]
+    kept = {key: value for key, value in labels.items() if value is not None}
+    return flags(**plain, env=env, remove_label=removed) + label_flags(kept, escapes_number)
 
 
-def variables(options: CommandOptions, *, escapes_number: bool = False) -> bytes:
-    """Encodes `env` for `--env-from`. `escapes_number` stops calve from replacing `{i}` in it."""
-    entries = []
-    for name, value in (options.get("env") or {}).items():
+def label_flags(labels: Mapping[str, str | None], escapes_number: bool = False) -> list[str]:
+    return flags(label=_pairs("a label", labels, escapes_number))
+
+
+def _pairs(what: str, values: Mapping[str, str | None], escapes_number: bool) -> list[str]:
+    pairs = []
+    for name, value in values.items():
         if "=" in name:
-            raise ValueError(f"an environment variable's name cannot contain '=': {name!r}")
+            raise ValueError(f"{what}'s name cannot contain '=': {name!r}")
         text = f"{value}".replace("{i}", "{{i}}") if escapes_number else value
-        entry = name if value is None else f"{name}={text}"
-        if "\0" in entry:
-            raise ValueError(f"the environment variable {name!r} contains a NUL")
-        entries.append(os.fsencode(entry) + b"\0")
-    return b"".join(entries)
+        pairs.append(name if value is None else f"{name}={text}")
+        if "\0" in pairs[-1]:
+            raise ValueError(f"{what}, {name!r}, contains a NUL")
+    return pairs
+
+
+def input_frames(input: str | None) -> tuple[list[str], list[bytes]]:
+    """The flag and the frame that carry a clone's input."""
+    return ([], []) if input is None else (["--has-input"], [input.encode()])
 
 
 def flags(**values: object) -> list[str]:
@@ -84,14 +130,14 @@ def _values(value: object) -> list[object]:
 
 
 def command_arguments(command: Sequence[str]) -> list[str]:
-    """The guest's command, as the last arguments of calve's command line."""
+    """The guest's command, as the last words of a request."""
     if isinstance(command, str):
         raise TypeError(f"a command is a list of words, such as ['sh', '-c', {command!r}]")
     return ["--", *command]
 
 
 def host_path(path: StrPath) -> str:
-    """Makes the path absolute, so that it is mistaken neither for a flag nor for `SANDBOX:PATH`."""
+    """Makes the path absolute, and keeps a final `/.`, which matters to a copy."""
     return os.path.join(os.getcwd(), path)
 
 

@@ -1,136 +1,192 @@
 """Sandboxes that run until they are removed, or until the program that started them dies."""
 
-import json
 import re
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import IO, Any, Self, Unpack
+from typing import Any, ClassVar, Generic, Self, TypeVar, Unpack, cast
 
 from calve import _lifetime
+from calve._call import ask, download
+from calve._errors import CalveError, SandboxNotFoundError
+from calve._files import AsyncFiles, Files
 from calve._options import (
     CloneOptions,
     CommandOptions,
     SandboxOptions,
+    StrPath,
+    UpdateOptions,
     command_arguments,
     flags,
     host_path,
+    input_frames,
+    label_flags,
     option_flags,
     snapshot_source,
-    variables,
 )
-from calve._program import (
-    MAX_KEPT_BYTES,
-    TIMED_OUT,
-    CalveError,
-    Result,
-    StrPath,
-    call,
-    clones,
-    failure,
-    output,
-    result,
-)
+from calve._output import OnOutput, OutputStream, Result, collect, open_output
+from calve._process import AsyncProcess, Process
+from calve._steps import Operations, Steps, awaitable, blocking, run_blocking, run_in_loop
+
+ProcessT = TypeVar("ProcessT")
+GroupT = TypeVar("GroupT")
+SandboxT = TypeVar("SandboxT")
+
+
+class Sandboxes(tuple["Sandbox", ...]):
+    """Several sandboxes. Leaving a `with` block removes them all."""
+
+    def remove(self) -> None:
+        """Removes each, even if another cannot be removed."""
+        run_blocking(_remove_all(self))
+
+    def __enter__(self) -> Self:
+        for sandbox in self:
+            _lifetime.mark_in_with_block(sandbox.id)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+class AsyncSandboxes(tuple["AsyncSandbox", ...]):
+    """Several sandboxes. Leaving an `async with` block removes them all."""
+
+    async def remove(self) -> None:
+        """Removes each, even if another cannot be removed."""
+        await run_in_loop(_remove_all(self))
+
+    async def __aenter__(self) -> Self:
+        for sandbox in self:
+            _lifetime.mark_in_with_block(sandbox.id)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.remove()
+
+
+def _remove_all(sandboxes: "Iterable[BaseSandbox[Any, Any]]") -> Steps[None]:
+    errors = []
+    for sandbox in sandboxes:
+        try:
+            yield from sandbox._remove()
+        except CalveError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
 
 
 @dataclass(frozen=True)
-class Sandbox:
-    """A handle to one sandbox. It never refers to a later sandbox that reuses the name.
-
-    Leaving a `with` block removes the sandbox.
-    """
+class BaseSandbox(Operations, Generic[ProcessT, GroupT]):
+    """Every operation, as steps. `Sandbox` and `AsyncSandbox` give them their public names."""
 
     name: str
     id: str | None = field(default=None, hash=False)
     """As in `calve ps --json`. It is None only until a sandbox of the name has been found."""
 
+    _process_type: ClassVar[Callable[..., object]]
+    _group_type: ClassVar[Callable[..., object]]
+
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", self.name):
             raise ValueError(f"{self.name!r} is not the name of a sandbox")
-        if self.id is None:
-            self.info()
-        elif not re.fullmatch(r"[A-Za-z0-9._-]+", self.id):
+        if self.id is not None and not re.fullmatch(r"[A-Za-z0-9._-]+", self.id):
             raise ValueError(f"{self.id!r} is not the id of a sandbox")
 
-    @staticmethod
-    def create(
-        command: Sequence[str] = (),
-        *,
-        rootfs: StrPath | None = None,
-        image: str | None = None,
-        kernel: StrPath | None = None,
-        memory_mib: int | None = None,
-        cpus: int | None = None,
-        detach: bool = False,
-        **options: Unpack[SandboxOptions],
-    ) -> "Sandbox":
-        """Boots a sandbox, with `command` as its main process.
+    def _target(self) -> str:
+        return self.name if self.id is None else f"{self.name}@{self.id}"
 
-        Unless `detach` is set, the sandbox is removed if this process is killed. The same goes for
-        clones and forks.
-        """
-        root = flags(rootfs=rootfs, image=image, kernel=kernel)
-        given = root + flags(mem=memory_mib, cpus=cpus) + option_flags(SandboxOptions, options)
-        arguments = ["--detach", "--print-id", *given, *command_arguments(command)]
-        env, reaper = variables(options), None if detach else _lifetime.reaper()
-        printed = output(call("run", *arguments, variables=env, fds=_reaper_flag(reaper)))
-        name, _, id = printed.decode().strip().partition("@")
-        return _adopt(name, id, reaper)
+    def _find(self) -> Steps[None]:
+        if self.id is None and (yield from self._info()) is None:
+            raise SandboxNotFoundError(f'there is no sandbox called "{self.name}"')
 
-    @staticmethod
-    def clone(
-        snapshot: StrPath,
-        *,
-        input: str | None = None,
-        detach: bool = False,
-        **options: Unpack[CloneOptions],
-    ) -> "Sandbox":
-        """Restores a snapshot directory or URL. The guest's ready call returns `input`."""
-        arguments = [*option_flags(CloneOptions, options), snapshot_source(snapshot)]
-        env = variables(options, escapes_number=True)
-        return _start_clones("clone", arguments, input, env, detach)[0]
+    def _words(self, operation: str, **options: object) -> Steps[list[str]]:
+        """A request on `NAME@ID`, which never refers to another sandbox."""
+        yield from self._find()
+        return ["on", self._target(), operation, *flags(**options)]
 
-    def fork(
+    def _ask(self, operation: str, **options: object) -> Steps[Any]:
+        return (yield from ask((yield from self._words(operation, **options))))
+
+    def _new_process(self, found: Mapping[str, Any]) -> ProcessT:
+        return cast(ProcessT, type(self)._process_type(self._target(), found["id"], found["pid"]))
+
+    def _fork(
         self,
         count: int,
         *,
         input: str | None = None,
         detach: bool = False,
         **options: Unpack[CloneOptions],
-    ) -> "Sandboxes":
+    ) -> Steps[GroupT]:
         """Starts `count` clones of the running sandbox. If any fails, none is kept."""
-        given = flags(clones=count) + option_flags(CloneOptions, options)
-        return _start_clones("fork", [*given, self._reference()], input, variables(options), detach)
+        yield from self._find()
+        given = flags(parent=self._target(), count=count) + option_flags(CloneOptions, options)
+        started = yield from _start_clones(given, input, detach)
+        return cast(GroupT, type(self)._group_type(type(self)(*it) for it in started))
 
-    def exec(
+    def _exec(
+        self,
+        command: Sequence[str],
+        *,
+        stdin: bytes = b"",
+        timeout: float | None = None,
+        on_stdout: OnOutput | None = None,
+        on_stderr: OnOutput | None = None,
+        **options: Unpack[CommandOptions],
+    ) -> Steps[Result]:
+        """Runs a command, and waits for it to end. Ctrl-C or a cancellation kills it."""
+        stream = yield from self._stream(command, stdin=stdin, timeout=timeout, **options)
+        return (yield from collect(stream, on_stdout, on_stderr))
+
+    def _stream(
         self,
         command: Sequence[str],
         *,
         stdin: bytes = b"",
         timeout: float | None = None,
         **options: Unpack[CommandOptions],
-    ) -> Result:
-        """Runs a command in the sandbox, and waits for it to end."""
-        given = flags(timeout=timeout) + option_flags(CommandOptions, options)
-        arguments, limit = [*given, self._reference(), *command_arguments(command)], MAX_KEPT_BYTES
-        env = variables(options)
-        process = call(
-            "exec", *arguments, stdin=stdin, variables=env, with_status=True, limit=limit + 1
-        )
-        if not process.status_file:
-            raise failure(process)
-        truncated = max(len(process.stdout), len(process.stderr)) > limit
-        outcome = json.loads(process.status_file)
-        return result(outcome, process.stdout[:limit], process.stderr[:limit], truncated)
+    ) -> Steps[OutputStream]:
+        """Starts a command, and returns its output as it comes. Closing that kills it."""
+        given = option_flags(CommandOptions, options) + command_arguments(command)
+        words = yield from self._words("exec", timeout=timeout)
+        return (yield from open_output(words + given, stdin))
 
-    def snapshot(
+    def _spawn(
+        self,
+        command: Sequence[str],
+        *,
+        terminal: tuple[int, int] | None = None,
+        tag: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[CommandOptions],
+    ) -> Steps[ProcessT]:
+        """Starts a process that runs on by itself, with a `terminal` of (rows, columns) or none."""
+        rows, columns = terminal or (None, None)
+        given = option_flags(CommandOptions, options) + command_arguments(command)
+        words = yield from self._words(
+            "spawn", rows=rows, columns=columns, tag=tag, timeout=timeout
+        )
+        return self._new_process((yield from ask(words + given)))
+
+    def _process(self, id: int) -> Steps[ProcessT]:
+        """The detached process with this id."""
+        words = yield from self._words("process")
+        return self._new_process((yield from ask([*words, f"{id:d}", "info"])))
+
+    def _processes(self, *, tag: str | None = None) -> Steps[list[ProcessT]]:
+        """The detached processes, with those that have ended, or only those with a `tag`."""
+        found = yield from self._ask("processes")
+        return [self._new_process(it) for it in found if tag in (None, it["tag"])]
+
+    def _snapshot(
         self,
         folder: StrPath,
         *,
         parent: StrPath | None = None,
         when_ready: bool = False,
         timeout: float | None = None,
-    ) -> None:
+    ) -> Steps[None]:
         """Saves the sandbox to the directory `folder`. The sandbox keeps running.
 
         With a `parent` snapshot, only the memory that differs from it is stored. With `when_ready`,
@@ -139,103 +195,251 @@ class Sandbox:
         """
         if timeout is not None and not when_ready:
             raise ValueError("timeout needs when_ready")
-        given = flags(output=folder, parent=parent, timeout=timeout)
-        process = call(
-            "snapshot", *given, *(["--when-ready"] if when_ready else []), self._reference()
+        yield from self._ask(
+            "snapshot", output=folder, parent=parent, when_ready=when_ready, timeout=timeout
         )
-        if process.returncode == TIMED_OUT:
-            raise TimeoutError(str(failure(process)))
-        output(process)
 
-    def copy_in(self, host: StrPath, guest: str) -> None:
+    def _suspend(self) -> Steps[None]:
+        """Saves the sandbox and ends its VM. Any use of its guest resumes it."""
+        yield from self._ask("suspend")
+
+    def _resume(self) -> Steps[None]:
+        """Lets a suspended sandbox go on."""
+        yield from self._ask("resume")
+
+    def _checkpoint(self, tag: str) -> Steps[dict[str, Any]]:
+        """Saves this instant to roll back to, and returns its object in `checkpoints`."""
+        return dict((yield from self._ask("checkpoint", tag=tag)))
+
+    def _rollback(self, tag: str) -> Steps[None]:
+        """Puts the RAM, processes and disk back as they were at a checkpoint."""
+        yield from self._ask("rollback", tag=tag)
+
+    def _checkpoints(self) -> Steps[list[dict[str, Any]]]:
+        """The objects in `calve checkpoint --list --json`, oldest first."""
+        return list((yield from self._ask("checkpoints")))
+
+    def _delete_checkpoint(self, tag: str) -> Steps[None]:
+        """Deletes a checkpoint, and frees what nothing else needs."""
+        yield from self._ask("delete-checkpoint", tag=tag)
+
+    def _copy_in(self, host: StrPath, guest: str) -> Steps[None]:
         """Copies a file or a directory into the sandbox, as `cp -r` does."""
-        output(call("cp", host_path(host), f"{self._reference()}:{guest}"))
+        yield from self._ask("copy-in", host=host_path(host), guest=guest)
 
-    def copy_out(self, guest: str, host: StrPath) -> None:
+    def _copy_out(self, guest: str, host: StrPath) -> Steps[None]:
         """Copies a file or a directory out of the sandbox, as `cp -r` does. Symlinks are kept."""
-        output(call("cp", f"{self._reference()}:{guest}", host_path(host)))
+        yield from self._ask("copy-out", host=host_path(host), guest=guest)
 
-    def write_bytes(self, guest: str, data: bytes) -> None:
+    def _write_bytes(self, guest: str, data: bytes) -> Steps[None]:
         """Creates or replaces a file in the sandbox, and creates any missing parent directories."""
-        length = f"--length={memoryview(data).nbytes}"
-        output(call("fs", "write", length, "--", self._reference(), guest, stdin=data))
+        yield from ask((yield from self._words("write-file", guest=guest)), data)
 
-    def read_bytes(self, guest: str) -> bytes:
+    def _read_bytes(self, guest: str) -> Steps[bytes]:
         """Reads a regular file in the sandbox."""
-        return output(call("fs", "read", "--no-follow", "--", self._reference(), guest))
+        return (yield from download((yield from self._words("read-file", guest=guest))))
 
-    def logs(self) -> bytes:
+    def _logs(self) -> Steps[bytes]:
         """The output of the sandbox's main process so far."""
-        return output(call("logs", self._reference()))
+        return (yield from download((yield from self._words("logs"))))
 
-    def info(self) -> dict[str, Any] | None:
+    def _info(self) -> Steps[dict[str, Any] | None]:
         """The sandbox's object in `calve ps --json`, or None once it is gone."""
-        for info in json.loads(output(call("ps", "--json"))):
-            if info["name"] == self.name and self.id in (None, info["id"]):
-                object.__setattr__(self, "id", info["id"])
-                return dict(info)
-        return None
+        try:
+            info = yield from ask(["on", self._target(), "info"])
+        except SandboxNotFoundError:
+            return None
+        object.__setattr__(self, "id", info["id"])
+        return dict(info)
 
-    def remove(self) -> None:
+    def _stats(self, *, guest: bool = False) -> Steps[dict[str, Any]]:
+        """The sandbox's object in `calve stats --json`. `guest` also asks how full the guest is."""
+        return dict((yield from self._ask("stats", guest=guest)))
+
+    def _update(self, **changes: Unpack[UpdateOptions]) -> Steps[None]:
+        """Changes its limits, its time to live or its labels. If it fails, nothing has changed."""
+        yield from ask((yield from self._words("update")) + option_flags(UpdateOptions, changes))
+
+    def _rename(self, name: str) -> Steps[None]:
+        """Gives it another name. Every handle keeps working, and keeps the old one as `name`."""
+        yield from self._ask("rename", name=name)
+
+    def _wait(self, timeout: float | None = None) -> Steps[dict[str, Any]]:
+        """Waits until its main process has ended or it has stopped, and returns its `info`."""
+        return dict((yield from self._ask("wait", timeout=timeout)))
+
+    def _remove(self) -> Steps[None]:
         """Stops and removes the sandbox, unless it is gone already."""
-        if self.id is None and self.info() is None:
-            return
-        process = call("rm", self._reference())
-        if process.returncode != 0 and self.info() is not None:
-            raise failure(process)
-        _lifetime.unregister(self._reference())
+        with suppress(SandboxNotFoundError):
+            yield from self._ask("remove")
+        if self.id:
+            yield from _lifetime.release([self.id])
 
-    def _reference(self) -> str:
-        """`NAME@ID`, which never refers to another sandbox."""
-        if self.id is None and self.info() is None:
-            raise CalveError(f'there is no sandbox called "{self.name}"')
-        return f"{self.name}@{self.id}"
+
+@dataclass(frozen=True)
+class _Factory(Generic[SandboxT]):
+    """The operations that make handles."""
+
+    handle: Callable[[str, str | None], SandboxT]
+
+    def create(
+        self,
+        command: Sequence[str] = (),
+        *,
+        rootfs: StrPath | None = None,
+        image: str | None = None,
+        kernel: StrPath | None = None,
+        memory_mib: int | None = None,
+        cpus: int | None = None,
+        disk_size_mib: int | None = None,
+        detach: bool = False,
+        **options: Unpack[SandboxOptions],
+    ) -> Steps[SandboxT]:
+        """Boots a sandbox, with `command` as its main process.
+
+        Unless `detach` is set, the sandbox is removed if this process is killed. The same goes for
+        clones and forks.
+        """
+        words = ["create", "--detach", *flags(rootfs=rootfs, image=image, kernel=kernel)]
+        words += flags(memory_mib=memory_mib, cpus=cpus, disk_size_mib=disk_size_mib)
+        words += option_flags(SandboxOptions, options) + command_arguments(command)
+        [started] = yield from _lifetime.start(words, [], detach)
+        return self.handle(started[0], started[1])
+
+    def clone(
+        self,
+        snapshot: StrPath,
+        *,
+        input: str | None = None,
+        detach: bool = False,
+        **options: Unpack[CloneOptions],
+    ) -> Steps[SandboxT]:
+        """Restores a snapshot directory or URL. The guest's ready call returns `input`."""
+        given = flags(snapshot=snapshot_source(snapshot))
+        given += option_flags(CloneOptions, options, escapes_number=True)
+        [started] = yield from _start_clones(given, input, detach)
+        return self.handle(started[0], started[1])
+
+    def connect(self, name: str) -> Steps[SandboxT]:
+        """The sandbox that has this name at present, or else `SandboxNotFoundError`."""
+        found: BaseSandbox[None, None] = BaseSandbox(name)
+        yield from found._find()
+        return self.handle(name, found.id)
+
+    def list(self, *, labels: Mapping[str, str | None] | None = None) -> Steps[list[SandboxT]]:
+        """The sandboxes that have all these labels, oldest first. None stands for any value."""
+        found = yield from ask(["list", *label_flags(labels or {})])
+        return [self.handle(info["name"], info["id"]) for info in found]
+
+
+def _start_clones(given: list[str], input: str | None, detach: bool) -> Steps[list[list[str]]]:
+    flag, frames = input_frames(input)
+    return _lifetime.start(["clone", "--detach", *flag, *given], frames, detach)
+
+
+_Blocking = BaseSandbox[Process, Sandboxes]
+_Async = BaseSandbox[AsyncProcess, AsyncSandboxes]
+_blocking_factory: "_Factory[Sandbox]" = _Factory(lambda name, id: Sandbox(name, id))
+_async_factory: "_Factory[AsyncSandbox]" = _Factory(lambda name, id: AsyncSandbox(name, id))
+
+
+class Sandbox(_Blocking):
+    """A handle to one sandbox. It never refers to a later sandbox that reuses the name.
+
+    Leaving a `with` block removes the sandbox.
+    """
+
+    _process_type = Process
+    _group_type = Sandboxes
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.id is None:
+            self.info()
+
+    @property
+    def files(self) -> Files:
+        return Files(self._target())
 
     def __enter__(self) -> Self:
-        _lifetime.mark_in_with_block(f"{self.name}@{self.id}")
+        _lifetime.mark_in_with_block(self.id)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.remove()
 
+    create = staticmethod(blocking(_blocking_factory.create))
+    clone = staticmethod(blocking(_blocking_factory.clone))
+    connect = staticmethod(blocking(_blocking_factory.connect))
+    list = staticmethod(blocking(_blocking_factory.list))
+    fork = blocking(_Blocking._fork)
+    exec = blocking(_Blocking._exec)
+    stream = blocking(_Blocking._stream)
+    spawn = blocking(_Blocking._spawn)
+    process = blocking(_Blocking._process)
+    processes = blocking(_Blocking._processes)
+    snapshot = blocking(_Blocking._snapshot)
+    suspend = blocking(_Blocking._suspend)
+    resume = blocking(_Blocking._resume)
+    checkpoint = blocking(_Blocking._checkpoint)
+    rollback = blocking(_Blocking._rollback)
+    checkpoints = blocking(_Blocking._checkpoints)
+    delete_checkpoint = blocking(_Blocking._delete_checkpoint)
+    copy_in = blocking(_Blocking._copy_in)
+    copy_out = blocking(_Blocking._copy_out)
+    write_bytes = blocking(_Blocking._write_bytes)
+    read_bytes = blocking(_Blocking._read_bytes)
+    logs = blocking(_Blocking._logs)
+    info = blocking(_Blocking._info)
+    stats = blocking(_Blocking._stats)
+    update = blocking(_Blocking._update)
+    rename = blocking(_Blocking._rename)
+    wait = blocking(_Blocking._wait)
+    remove = blocking(_Blocking._remove)
 
-class Sandboxes(tuple[Sandbox, ...]):
-    """Several sandboxes. Leaving a `with` block removes them all."""
 
-    def remove(self) -> None:
-        """Removes each, even if another cannot be removed."""
-        with ExitStack() as stack:
-            for sandbox in self:
-                stack.push(sandbox)
+class AsyncSandbox(_Async):
+    """As `Sandbox`, with coroutines for asyncio. Leaving an `async with` block removes it."""
 
-    def __enter__(self) -> Self:
-        for sandbox in self:
-            sandbox.__enter__()
+    _process_type = AsyncProcess
+    _group_type = AsyncSandboxes
+
+    @property
+    def files(self) -> AsyncFiles:
+        return AsyncFiles(self._target())
+
+    async def __aenter__(self) -> Self:
+        _lifetime.mark_in_with_block(self.id)
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.remove()
+    async def __aexit__(self, *exception: object) -> None:
+        await self.remove()
 
-
-def _reaper_flag(reaper: IO[bytes] | None) -> dict[str, int]:
-    return {"reaper": reaper.fileno()} if reaper else {}
-
-
-def _adopt(name: str, id: str, reaper: IO[bytes] | None) -> Sandbox:
-    if reaper:
-        _lifetime.register(f"{name}@{id}", reaper)
-    return Sandbox(name, id)
-
-
-def _start_clones(
-    subcommand: str, arguments: list[str], input: str | None, env: bytes, detach: bool
-) -> Sandboxes:
-    reaper = None if detach else _lifetime.reaper()
-    lines = clones(
-        subcommand, "--detach", *arguments, input=input, variables=env, fds=_reaper_flag(reaper)
-    )
-    started = Sandboxes(_adopt(it["name"], it["id"], reaper) for it in lines if not it["error"])
-    if errors := [line["error"] for line in lines if line["error"]]:
-        started.remove()
-        raise CalveError(errors[0])
-    return started
+    create = staticmethod(awaitable(_async_factory.create))
+    clone = staticmethod(awaitable(_async_factory.clone))
+    connect = staticmethod(awaitable(_async_factory.connect))
+    list = staticmethod(awaitable(_async_factory.list))
+    fork = awaitable(_Async._fork)
+    exec = awaitable(_Async._exec)
+    stream = awaitable(_Async._stream)
+    spawn = awaitable(_Async._spawn)
+    process = awaitable(_Async._process)
+    processes = awaitable(_Async._processes)
+    snapshot = awaitable(_Async._snapshot)
+    suspend = awaitable(_Async._suspend)
+    resume = awaitable(_Async._resume)
+    checkpoint = awaitable(_Async._checkpoint)
+    rollback = awaitable(_Async._rollback)
+    checkpoints = awaitable(_Async._checkpoints)
+    delete_checkpoint = awaitable(_Async._delete_checkpoint)
+    copy_in = awaitable(_Async._copy_in)
+    copy_out = awaitable(_Async._copy_out)
+    write_bytes = awaitable(_Async._write_bytes)
+    read_bytes = awaitable(_Async._read_bytes)
+    logs = awaitable(_Async._logs)
+    info = awaitable(_Async._info)
+    stats = awaitable(_Async._stats)
+    update = awaitable(_Async._update)
+    rename = awaitable(_Async._rename)
+    wait = awaitable(_Async._wait)
+    remove = awaitable(_Async._remove)

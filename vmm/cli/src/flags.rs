@@ -1,16 +1,13 @@
 //! Flags that several subcommands share.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
-use std::io::{Read, Write};
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use calve_sandbox::{Builder, Info, Network, Sandbox};
-use clap::builder::{PathBufValueParser, TypedValueParser};
+use calve_sandbox::{Builder, Info, Network};
 
 use crate::foreground::TimeLimit;
 use crate::help;
@@ -19,9 +16,6 @@ use crate::placeholder::numbered;
 use crate::process::OWN_PROGRAM;
 use calve_store::units::parse_duration;
 
-/// More than the kernel lets a command's environment hold.
-const MAX_VARIABLES_LEN: u64 = 4 << 20;
-
 /// How a command runs.
 #[derive(clap::Args)]
 #[command(next_help_heading = help::COMMAND)]
@@ -29,9 +23,6 @@ pub(crate) struct CommandFlags {
     /// Set an environment variable; NAME alone passes on your own value
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
-    /// Read more NUL-terminated variables from a file, which keeps them out of the process list
-    #[arg(long, hide = true, value_parser = PathBufValueParser::new().try_map(read_variables))]
-    env_from: Option<Variables>,
     /// The command's working directory in the guest
     #[arg(short, long, value_name = "DIR")]
     pub(crate) workdir: Option<PathBuf>,
@@ -44,20 +35,6 @@ pub(crate) struct CommandFlags {
     /// The time from the timeout's SIGTERM until SIGKILL [default: 2s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration, requires = "timeout")]
     kill_after: Option<Duration>,
-    /// Exit when this process, which must be the parent, exits
-    #[arg(long, hide = true)]
-    caller: Option<i32>,
-}
-
-#[derive(Clone)]
-struct Variables(Vec<OsString>);
-
-fn read_variables(path: PathBuf) -> Result<Variables> {
-    let mut bytes = Vec::new();
-    let length = File::open(path)?.take(MAX_VARIABLES_LEN + 1).read_to_end(&mut bytes)? as u64;
-    ensure!(length <= MAX_VARIABLES_LEN, "the environment variables take more than 4 MiB");
-    let all = bytes.strip_suffix(b"\0").context("the last variable does not end in a NUL")?;
-    Ok(Variables(all.split(|&byte| byte == 0).map(|it| OsStr::from_bytes(it).into()).collect()))
 }
 
 impl CommandFlags {
@@ -65,15 +42,10 @@ impl CommandFlags {
         TimeLimit::new(self.timeout, self.kill_after)
     }
 
-    pub(crate) fn die_with_caller(&self) -> Result<()> {
-        self.caller.map_or(Ok(()), crate::process::die_with)
-    }
-
     /// The environment variables, with the number of `clone` in place of each `{i}`.
     pub(crate) fn variables(&self, clone: Option<u32>) -> Result<Vec<(OsString, OsString)>> {
-        let from_file = self.env_from.iter().flat_map(|variables| &variables.0);
         let mut variables = Vec::new();
-        for text in self.env.iter().chain(from_file) {
+        for text in &self.env {
             let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
             let name = parts.next().unwrap_or_default();
             ensure!(!name.is_empty(), "an --env variable has no name; write NAME=VALUE");
@@ -90,10 +62,7 @@ impl CommandFlags {
 
     /// Whether no flag that needs a sandbox was given. `--timeout` works on a console VM too.
     pub(crate) fn is_empty(&self) -> bool {
-        self.env.is_empty()
-            && self.env_from.is_none()
-            && self.workdir.is_none()
-            && self.user.is_none()
+        self.env.is_empty() && self.workdir.is_none() && self.user.is_none()
     }
 }
 
@@ -125,9 +94,6 @@ pub(crate) struct SandboxFlags {
     /// Mount the host directory HOST at the path GUEST, read-only with :ro
     #[arg(long, help_heading = help::CONNECTIONS, value_name = "HOST:GUEST[:ro]")]
     share: Vec<OsString>,
-    /// Register the sandbox with the `calve reap` that reads this pipe, before detaching it
-    #[arg(long, hide = true, requires = "detach")]
-    reaper: Option<PathBuf>,
     #[command(flatten)]
     limits: LimitFlags,
     #[command(flatten)]
@@ -164,16 +130,6 @@ impl SandboxFlags {
             && self.share.is_empty()
             && self.ttl.is_none()
             && self.limits.is_empty()
-    }
-
-    pub(crate) fn detach(&self, sandbox: Sandbox) -> Result<Info> {
-        if let Some(pipe) = &self.reaper {
-            let line = format!("+{}\n", reference(&sandbox.info()));
-            let pipe = File::options().append(true).open(pipe);
-            pipe.and_then(|mut pipe| pipe.write_all(line.as_bytes()))
-                .context("cannot register the sandbox with its caller's reaper")?;
-        }
-        Ok(sandbox.detach()?)
     }
 
     /// Applies these flags to `builder`. Those in `command` become the sandbox's defaults.

@@ -1,17 +1,25 @@
 //! This process's messages on standard error, its limits, and its tie to its caller.
 
+use std::cell::RefCell;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::Write;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, set_parent_process_death_signal};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use crate::output::status_line::make_way;
 
 /// This program, even if its file has been replaced since it started.
 pub(crate) const OWN_PROGRAM: &str = "/proc/self/exe";
+
+/// A guest can cause warnings without end.
+const MAX_COLLECTED_REPORTS: usize = 100;
+
+thread_local! {
+    static COLLECTED: RefCell<Option<Vec<String>>> = const { RefCell::new(None) };
+}
 
 /// The error's contexts and then its message. The libraries' messages include their causes, so
 /// anyhow's `{:#}` would print those twice.
@@ -42,8 +50,23 @@ fn includes_its_cause(error: &(dyn std::error::Error + 'static)) -> bool {
 
 /// Prints one line, in one write. A closed standard error is no reason to stop.
 pub(crate) fn report(message: impl Display) {
+    let collected = COLLECTED.try_with(|lines| {
+        let mut lines = lines.borrow_mut();
+        let lines = lines.as_mut().filter(|lines| lines.len() < MAX_COLLECTED_REPORTS)?;
+        lines.push(format!("{message:#}"));
+        Some(())
+    });
+    if matches!(collected, Ok(Some(()))) {
+        return;
+    }
     let line = format!("calve: {message:#}\n");
     let _ = make_way(rustix::stdio::stderr(), || std::io::stderr().write_all(line.as_bytes()));
+}
+
+/// Runs `work`, and returns the first lines that this thread reports meanwhile, unprinted.
+pub(crate) fn collect_reports<T>(work: impl FnOnce() -> T) -> (T, Vec<String>) {
+    COLLECTED.set(Some(Vec::new()));
+    (work(), COLLECTED.take().unwrap_or_default())
 }
 
 /// As [`report`], but gives up if standard error is full: a stalled reader must not delay a
@@ -60,16 +83,6 @@ pub(crate) fn open_pidfd(pid: i32) -> Result<File> {
     let id = Pid::from_raw(pid.max(0)).with_context(|| format!("{pid} is not a process id"))?;
     let pidfd = pidfd_open(id, PidfdFlags::empty());
     Ok(pidfd.with_context(|| format!("cannot watch process {pid}"))?.into())
-}
-
-/// Asks the kernel to kill this process when the thread of `parent` that started it exits.
-pub(crate) fn die_with(parent: i32) -> Result<()> {
-    set_parent_process_death_signal(Some(Signal::KILL))
-        .context("cannot set the parent-death signal")?;
-    let pidfd = open_pidfd(parent)?;
-    let has_ended = poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], Some(&Timespec::default()))?;
-    ensure!(has_ended == 0, "the calling process, {parent}, has already exited");
-    Ok(())
 }
 
 /// Whether this is the main process of a service or a container, or was started by that or from

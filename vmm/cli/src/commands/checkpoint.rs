@@ -63,7 +63,7 @@ pub(super) fn run(args: &Args) -> Result<u8> {
     Ok(status::SUCCESS)
 }
 
-fn to_json(checkpoint: &Checkpoint) -> Value {
+pub(super) fn to_json(checkpoint: &Checkpoint) -> Value {
     let created = checkpoint.created.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
     json!({
         "tag": checkpoint.tag,

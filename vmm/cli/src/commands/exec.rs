@@ -47,7 +47,6 @@ pub(super) fn run(args: &Args) -> Result<u8> {
 }
 
 fn exec(args: &Args) -> Result<u8> {
-    args.command.die_with_caller()?;
     let sandbox = super::open_sandbox(&args.name)?;
     let mut command = sandbox.command(&args.argv[0]);
     command.args(&args.argv[1..]);

@@ -50,9 +50,6 @@ pub(super) struct FanOut {
     /// Print a line of JSON for each clone as it ends, with its status and output
     #[arg(long, help_heading = help::CLONES)]
     json: bool,
-    /// The number of the first clone
-    #[arg(long, hide = true, default_value_t = 0, value_parser = clap::value_parser!(u32).range(..1 << 31))]
-    first_index: u32,
     // A snapshot fixes these three. They are parsed so that the error can say so.
     #[arg(long, hide = true, value_parser = parse_mib)]
     mem: Option<u64>,
@@ -129,7 +126,6 @@ impl Tally {
 
 /// Checks the flags, calls `parent`, runs every clone, and returns the exit status.
 pub(super) fn run(args: &FanOut, parent: impl FnOnce() -> Result<Parent>) -> Result<u8> {
-    args.command.die_with_caller()?;
     let inputs = args.batch.read_inputs()?;
     let count = inputs.as_ref().map_or(args.clones, |inputs| inputs.len() as u32);
     let is_numbered = args.sandbox.name.as_ref().is_none_or(|name| name.contains("{i}"));
@@ -158,9 +154,9 @@ pub(super) fn run(args: &FanOut, parent: impl FnOnce() -> Result<Parent>) -> Res
     }
     let clones = Clones { args, count, builder, inputs, parent_pause: pause };
     // An error in the flags, or one that every clone would have, is reported once.
-    let first = clones.builder(args.first_index)?;
+    let first = clones.builder(0)?;
     if count > 1 {
-        drop(clones.builder(args.first_index + count - 1)?);
+        drop(clones.builder(count - 1)?);
     }
     if may_download {
         progress::show("pulling", |set_label| first.prepare(|it| set_label(progress::label(it))))?;
@@ -210,7 +206,7 @@ impl FanOut {
 
 impl Clones<'_> {
     fn input(&self, index: u32) -> Option<&str> {
-        Some(&self.inputs.as_ref()?[(index - self.args.first_index) as usize])
+        Some(&self.inputs.as_ref()?[index as usize])
     }
 
     fn builder(&self, index: u32) -> Result<Builder> {
@@ -226,8 +222,7 @@ impl Clones<'_> {
             return self.run_in_threads(progress);
         }
         // A thread, and counting the CPUs, would add to the time of every single clone.
-        let (index, mut outcome, mut tally) =
-            (self.args.first_index, Outcome::default(), Tally::default());
+        let (index, mut outcome, mut tally) = (0, Outcome::default(), Tally::default());
         let result = run_one(self, index, &mut outcome, None);
         tally.add(index, print_outcome(self, index, &outcome, result));
         tally
@@ -248,7 +243,7 @@ impl Clones<'_> {
             progress(&tally);
         };
         thread::scope(|scope| {
-            for index in args.first_index..args.first_index + count {
+            for index in 0..count {
                 let (runs, starts) = (running.acquire(), starting.acquire());
                 // Nobody would learn the results of the rest.
                 if !args.batch.is_empty() && lock(&tally).print_error.is_some() {
@@ -300,7 +295,8 @@ fn run_one(
     if let [program, arguments @ ..] = &args.argv[..] {
         sandbox.command(program).args(arguments).start_main()?;
     }
-    args.sandbox.detach(sandbox).map(|_| status::SUCCESS)
+    sandbox.detach()?;
+    Ok(status::SUCCESS)
 }
 
 fn run_command(clones: &Clones, sandbox: &Sandbox, outcome: &mut Outcome) -> Result<u8> {

@@ -28,7 +28,6 @@ mod prune;
 mod ps;
 mod pull;
 mod push;
-mod reap;
 mod record;
 mod rename;
 mod resume;
@@ -36,6 +35,7 @@ mod rm;
 mod rollback;
 mod run;
 mod serve_pages;
+mod serve_python;
 mod snapshot;
 mod start;
 mod stats;
@@ -120,7 +120,7 @@ enum Command {
     #[command(hide = true)]
     ServePages(serve_pages::Args),
     #[command(hide = true)]
-    Reap(reap::Args),
+    ServePython(serve_python::Args),
     #[command(hide = true)]
     Attend(attend::Args),
 }
@@ -187,7 +187,7 @@ pub(crate) fn run() -> u8 {
         Command::Completions { shell } => manuals::completions(&parser(), shell),
         Command::ManPages { directory } => manuals::man_pages(parser(), &directory),
         Command::TryJail(args) => try_jail::run(&args),
-        Command::Reap(args) => reap::run(&args),
+        Command::ServePython(args) => serve_python::run(&args),
     };
     if removes_sandbox && must_outlive_children() {
         let _ = Home::from_env().and_then(|home| home.wait_for_teardown());

@@ -94,6 +94,13 @@ pub(super) fn run(args: &Args) -> Result<u8> {
     Ok(status)
 }
 
+/// One sandbox's object, as `--json` prints it.
+pub(super) fn of_one(sandbox: &Sandbox, asks_guest: bool) -> Result<Value> {
+    let (info, usage) = (sandbox.info(), sandbox.usage()?);
+    let guest = asks_guest.then(|| sandbox.guest_usage(Some(GUEST_TIMEOUT))).transpose()?;
+    Ok(to_json(&Sample { info, usage, taken: Instant::now(), cpu_percent: None, guest }))
+}
+
 /// No handle is kept, since there may be more sandboxes than fds.
 fn open(home: &Home, info: &Info) -> calve_sandbox::Result<Sandbox> {
     home.open(&reference(info))

@@ -88,7 +88,7 @@ pub(super) fn write(WriteArgs { target, append, mode, length }: &WriteArgs) -> R
     Ok(file.finish()?)
 }
 
-fn is_unsupported(error: &Error) -> bool {
+pub(in crate::commands) fn is_unsupported(error: &Error) -> bool {
     matches!(error, Error::Guest(cause) if cause.kind() == ErrorKind::Unsupported)
 }
 

@@ -36,7 +36,7 @@ fn kind_name(kind: FileKind) -> &'static str {
     }
 }
 
-fn to_json(entry: &Metadata) -> Value {
+pub(in crate::commands) fn to_json(entry: &Metadata) -> Value {
     let modified = match entry.modified.duration_since(UNIX_EPOCH) {
         Ok(after) => after.as_secs_f64(),
         Err(before) => -before.duration().as_secs_f64(),

@@ -1,8 +1,8 @@
 //! `calve fs`
 
-mod content;
-mod listing;
-mod watch;
+pub(super) mod content;
+pub(super) mod listing;
+pub(super) mod watch;
 
 use std::io::ErrorKind;
 use std::path::PathBuf;

@@ -39,16 +39,19 @@ pub(super) fn run(args: &Args) -> Result<()> {
     let mut watcher = args.target.with(|files| files.watch(&args.target.path, args.recursive))?;
     print("watching", "".as_ref(), true)?;
     while let Some(change) = watcher.next(None)? {
-        let event = match change.kind {
-            ChangeKind::Created => "created",
-            ChangeKind::Modified => "modified",
-            ChangeKind::Removed => "removed",
-            ChangeKind::MovedFrom => "moved_from",
-            ChangeKind::MovedTo => "moved_to",
-            ChangeKind::Attributes => "attributes",
-            _ => "overflow",
-        };
-        print(event, &change.path, change.is_directory)?;
+        print(event_name(change.kind), &change.path, change.is_directory)?;
     }
     Ok(())
+}
+
+pub(in crate::commands) fn event_name(kind: ChangeKind) -> &'static str {
+    match kind {
+        ChangeKind::Created => "created",
+        ChangeKind::Modified => "modified",
+        ChangeKind::Removed => "removed",
+        ChangeKind::MovedFrom => "moved_from",
+        ChangeKind::MovedTo => "moved_to",
+        ChangeKind::Attributes => "attributes",
+        _ => "overflow",
+    }
 }

@@ -39,7 +39,7 @@ pub(super) fn exit_to_json(exit: Option<ProcessExit>) -> Value {
     })
 }
 
-fn to_json(info: &ProcessInfo) -> Value {
+pub(in crate::commands) fn to_json(info: &ProcessInfo) -> Value {
     let mut object = exit_to_json(info.exit);
     object["id"] = json!(info.id);
     object["pid"] = json!(info.pid);

@@ -1,7 +1,7 @@
 //! `calve process`
 
 mod attach;
-mod list;
+pub(super) mod list;
 mod signal;
 
 use std::io::{self, Write};

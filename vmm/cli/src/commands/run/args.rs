@@ -92,9 +92,6 @@ pub(crate) struct Args {
     /// Show the guest kernel's messages on standard error
     #[arg(long, help_heading = help::DEBUGGING, conflicts_with = "detach")]
     pub(crate) console: bool,
-    /// Print NAME@ID in place of the name
-    #[arg(long, hide = true, requires = "detach")]
-    pub(crate) print_id: bool,
     #[command(flatten)]
     pub(crate) devices: DeviceArgs,
 }

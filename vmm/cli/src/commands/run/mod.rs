@@ -10,7 +10,6 @@ use calve_sandbox::{Builder, Command, Sandbox};
 
 pub(super) use self::args::Args;
 use super::console;
-use crate::flags::reference;
 use crate::process::report;
 use crate::{foreground, progress, status};
 
@@ -19,7 +18,6 @@ pub(super) fn run(args: &Args) -> Result<u8> {
 }
 
 fn boot(args: &Args) -> Result<u8> {
-    args.command.die_with_caller()?;
     let asks_for_sandbox =
         !(args.argv.is_empty() && args.command.is_empty() && args.sandbox.is_empty())
             || args.tty
@@ -53,9 +51,8 @@ fn boot(args: &Args) -> Result<u8> {
         if let Some(mut command) = command {
             command.start_main()?;
         }
-        let info = args.sandbox.detach(sandbox)?;
-        let line = if args.print_id { reference(&info) } else { info.name.clone() };
-        super::print_result(&line, Some(&info))?;
+        let info = sandbox.detach()?;
+        super::print_result(&info.name, Some(&info))?;
         return Ok(status::SUCCESS);
     }
     let wants_terminal =
