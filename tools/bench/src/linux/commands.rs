@@ -26,6 +26,14 @@ pub(super) fn measure(program: &Program, setup: &Setup) -> Result<Samples> {
     Ok(rows.samples)
 }
 
+/// Measures only the small job's clones, which is what another calve is compared by.
+pub(super) fn measure_baseline(program: &Program, setup: &Setup) -> Result<Samples> {
+    let mut rows = Rows { program, setup, samples: Samples::default() };
+    rows.bake(&Home::new(program)?, Worker::Plain)?;
+    rows.clone_rows(Job::Small)?;
+    Ok(rows.samples)
+}
+
 struct Rows<'a> {
     program: &'a Program,
     setup: &'a Setup,
@@ -132,10 +140,6 @@ impl Rows<'_> {
     }
 
     fn pool_rows(&mut self, home: &Home) -> Result<()> {
-        if !home.has_command("pool")? {
-            eprintln!("calve-bench: {} has no `pool`, so it lacks those rows", self.program.name);
-            return Ok(());
-        }
         let job = Job::Small;
         let in_parent = self.samples.median(&parent_row(job)).context("no parent ran the job")?;
         let mut pool = home.start_pool(SNAPSHOT)?;

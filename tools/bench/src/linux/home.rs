@@ -63,11 +63,6 @@ impl Home {
         Ok(self.time(arguments)?.0)
     }
 
-    /// An earlier release may lack a command.
-    pub(super) fn has_command(&self, name: &str) -> Result<bool> {
-        Ok(self.command(&[name, "--help"]).output()?.status.success())
-    }
-
     pub(super) fn start_pool(&self, snapshot: &str) -> Result<Pool> {
         let mut command = self.command(&["pool", snapshot, "-n", "1"]);
         let mut process = command.stdout(Stdio::piped()).spawn()?;
@@ -82,6 +77,7 @@ impl Drop for Home {
     fn drop(&mut self) {
         // Only an error leaves a sandbox here, and that error is the one to report.
         let _ = self.command(&["rm", "--all"]).output();
+        sleep(PAUSE);
     }
 }
 

@@ -18,9 +18,9 @@ use clap::{Args, ValueEnum};
 use serde_json::json;
 
 use self::api::Vmm;
-use self::setup::{Program, Setup};
+use self::setup::Setup;
 use self::vmm::Api;
-use crate::report::{self, Samples};
+use crate::report;
 use crate::subject::CALVE;
 
 #[derive(Args)]
@@ -40,7 +40,7 @@ pub(crate) struct Options {
     /// A Cloud Hypervisor that has copy-on-write restore, to compare with in the group `api`
     #[arg(long, value_name = "PATH")]
     cloud_hypervisor: Option<PathBuf>,
-    /// Another calve, to compare with in the group `commands`
+    /// Another calve, to compare the small job's clones with in the group `commands`
     #[arg(long, value_name = "PATH")]
     baseline: Option<PathBuf>,
     /// Samples for each row; slow rows take a third as many [default: 15, or in the lab 3]
@@ -115,9 +115,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                 vmms.into_iter().map(|vmm| (vmm.program.name, vmm.samples)).collect()
             }
             Group::Commands => {
-                let column = |calve: &Program| Ok((calve.name, commands::measure(calve, &setup)?));
-                let programs = [&calve].into_iter().chain(&baseline);
-                programs.map(column).collect::<Result<Vec<(_, Samples)>>>()?
+                let mut columns = vec![(calve.name, commands::measure(&calve, &setup)?)];
+                if let Some(other) = &baseline {
+                    columns.push((other.name, commands::measure_baseline(other, &setup)?));
+                }
+                columns
             }
             Group::Life => {
                 let mut columns = vec![(calve.name, life::measure_calve(&calve, &setup)?)];
