@@ -8,7 +8,7 @@ use calve_home::saved::{Description, Layers, Place, SavedStates};
 use calve_protocol::control::SavedCost;
 use calve_protocol::manifest::ROOT_DRIVE;
 use calve_protocol::snapshot::MemoryFds;
-use calve_protocol::{During, Fd, Result, lock};
+use calve_protocol::{During, Error, Fd, Result, lock};
 use calve_snapshot::memory::Image;
 use calve_snapshot::{
     Contents, HugePages, LayerFile, SnapshotFiles, SnapshotId, SnapshotInfo, directory,
@@ -73,7 +73,7 @@ pub(crate) fn keep_disk(running: &Running<'_>) -> Result<()> {
     let mut lineage = lock(&running.lineage);
     // The holes in a disk that is still arriving would be taken for zeros.
     if lineage.streamed_from.as_ref().is_some_and(|it| !it.join(directory::MEMORY).exists()) {
-        return Ok(());
+        return Err(Error::Config("it had not fully arrived from its store".into()));
     }
     let states = SavedStates::create(running.directory)?;
     let inode = |file: &File| file.metadata().map(|it| it.ino()).ok();

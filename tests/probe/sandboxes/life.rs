@@ -225,6 +225,22 @@ fn a_sandbox_that_has_stopped_boots_again_with_what_it_had_flushed() -> Result<(
 }
 
 #[test]
+fn a_stopped_sandbox_past_its_deadline_is_not_started_and_loses_nothing() -> Result<()> {
+    require!(Kvm);
+    let workspace = Workspace::with_probe()?;
+    workspace.sh("mkdir root; calve run -d --name $TAG --kernel probe --rootfs root --mem 32M
+        calve checkpoint $TAG a
+        calve update $TAG --ttl 3s
+        ! calve exec $TAG -- poweroff
+        sleep 3")?;
+    for command in ["calve start $TAG", "calve rollback $TAG a"] {
+        assert_mentions(&workspace.refusal(command)?, &["time to live", "has passed"]);
+    }
+    assert_mentions(&workspace.sh("calve checkpoint $TAG --list --json")?, &[r#""tag":"a""#]);
+    Ok(())
+}
+
+#[test]
 fn commands_that_race_to_wake_a_sandbox_all_reach_the_same_guest() -> Result<()> {
     require!(Kvm);
     let workspace = Workspace::with_snapshot()?;

@@ -59,6 +59,7 @@ impl Sandbox {
     pub fn rollback(&self, tag: &str) -> Result<()> {
         let transition = self.transition()?;
         let state = transition.load(Place::Checkpoint(tag))?.ok_or_else(|| self.lacks(tag))?;
+        transition.check_deadline()?;
         let rolled_back =
             transition.replace_vm(state, Purpose::Rollback).and_then(|it| it.commit());
         let info = transition.record.info.clone();

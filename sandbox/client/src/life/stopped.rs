@@ -24,6 +24,7 @@ impl Sandbox {
                 "the sandbox {name:?} has not stopped; it is {state}"
             )));
         }
+        transition.check_deadline()?;
         let (successor, guest) = self.boot_disk(&transition, Purpose::Boot)?;
         let mut main = main.into_iter();
         if let Some(program) = main.next() {

@@ -50,6 +50,17 @@ impl<'a> Transition<'a> {
         }
     }
 
+    /// A new VM would be removed at once, and the disk and the checkpoints with it.
+    pub(super) fn check_deadline(&self) -> Result<()> {
+        if self.record.info.settings.time_left() != Some(Duration::ZERO) {
+            return Ok(());
+        }
+        Err(Error::Config(format!(
+            "the time to live of {:?} has passed; `calve cp` can still copy its files",
+            self.name()
+        )))
+    }
+
     pub(super) fn name(&self) -> &str {
         &self.record.info.name
     }
