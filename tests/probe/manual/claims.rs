@@ -34,6 +34,7 @@ const UNCLAIMED: &[(&str, &str)] = &[
     ("guides/python.md#ray", PYTEST),
     ("guides/python.md#ray:2", PYTEST),
     ("performance.md#method", PEER),
+    ("performance.md#real-linux", PEER),
     ("reference/compatibility.md#records", "it rewrites the records, by the tests that compare them"),
     ("reference/compatibility.md#golden-files", "it rewrites those files, by the test that makes them"),
     ("reference/firecracker.md#how-this-is-checked", PEER),
