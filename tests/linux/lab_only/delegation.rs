@@ -38,7 +38,7 @@ fn each_of_that_users_clones_has_its_own_uid_and_limits() -> Result<()> {
             );
         }
         assert_eq!(workspace.exits_with(0, "calve clone snap -- true")?.stderr, "");
-        workspace.sh("calve rm --all")?;
+        workspace.sh("calve rm --all --wait")?;
         assert_mentions(&cgroup.read("cgroup.stat")?, &["nr_descendants 1\n"]);
         Ok(())
     })

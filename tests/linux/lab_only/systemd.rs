@@ -33,7 +33,7 @@ name=$(calve clone snap -d)
 pid=$(calve ps --json | grep -o '"pid":[0-9]*' | cut -d: -f2)
 cgroup=$(cut -d: -f3 /proc/$pid/cgroup)
 echo ${cgroup%/calve-$name-*} $(cd /sys/fs/cgroup$cgroup; cat memory.max memory.swap.max cpu.max pids.max)
-calve rm $name
+calve rm $name --wait
 test ! -e /sys/fs/cgroup$cgroup
 "#;
 
