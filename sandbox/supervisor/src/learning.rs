@@ -58,7 +58,10 @@ impl Learner {
         // A worker that sends half a message must not make this process wait.
         layout_socket.set_nonblocking(true).ok()?;
         let learner = Self {
-            learns_start: prefetched == Some(Subject::Start) && sets.is_learning(Subject::Start),
+            // A thread that waits for a streamed page cannot be stopped, and would hold the rest up.
+            learns_start: spec.streamed_from.is_none()
+                && prefetched == Some(Subject::Start)
+                && sets.is_learning(Subject::Start),
             sets,
             job,
             prefetched,
