@@ -43,6 +43,15 @@ pub struct Config {
     /// `user` or `user:group`, each a name or a number.
     #[serde(deserialize_with = "or_default")]
     pub user: String,
+    /// The signal that asks its command to end, as a name or a number.
+    #[serde(deserialize_with = "or_default")]
+    pub stop_signal: String,
+    /// What a Dockerfile's commands in shell form are passed to.
+    #[serde(deserialize_with = "or_default")]
+    pub shell: Vec<String>,
+    /// The instructions that a build from this image runs first.
+    #[serde(deserialize_with = "or_default")]
+    pub on_build: Vec<String>,
 }
 
 /// Tools that are written in Go put `null` for what is empty.
