@@ -1,7 +1,7 @@
 //! Fuzzes each end of the protocol with any bytes from the other.
 
 use std::fs::{self, Permissions};
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::os::unix::net::UnixStream;
@@ -9,6 +9,7 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use calve_wire::relay::{Relay, Side};
 use calve_wire::{Fields, Frame, HEADER_BYTES, Truncated, kind, request};
 
 use crate::{Agent, Error, Event, Exec, Identity, Network, RandomState, Result, Timeout};
@@ -58,6 +59,7 @@ fn fuzz_agent() {
             (kind::FOLLOW, _) => answering(bytes).detached(1).output_so_far(0).map(drop),
             (kind::USAGE, _) => answering(bytes).usage(None).map(drop),
             (kind::LIST | kind::WATCH, _) => check_paths(*operation, bytes),
+            (kind::RELAY, _) => return check_relay(bytes),
             _ => answering(bytes).wait_until_ready(None),
         };
         if let Err(error) = result {
@@ -114,6 +116,25 @@ fn check_paths(operation: u8, bytes: &[u8]) -> Result<()> {
         check(&change.path);
     }
     Ok(())
+}
+
+/// Whatever the guest says, the relay comes to an end, and gives no client more than was sent.
+fn check_relay(bytes: &[u8]) {
+    let (link, mut guest) = UnixStream::pair().unwrap();
+    let mut relay = Relay::new(link.into(), Side::Host).unwrap();
+    let clients = [false, true].map(|reports_outcome| {
+        let (client, socket) = UnixStream::pair().unwrap();
+        relay.open(socket.into(), 80, reports_outcome);
+        client
+    });
+    guest.write_all(bytes).and_then(|()| guest.shutdown(Shutdown::Write)).unwrap();
+    while relay.advance(None).is_ok() {}
+    drop(relay);
+    let mut received = Vec::new();
+    for mut client in clients {
+        client.read_to_end(&mut received).unwrap();
+    }
+    assert!(received.len() <= bytes.len());
 }
 
 /// Returns the bytes that its files and links had.
@@ -226,7 +247,17 @@ fn samples() -> Vec<Vec<u8>> {
         (kind::IDENTIFY, identity().encode(kind::IDENTIFY, RandomState::Kept)),
     ];
     let requests = requests.map(|(kind, frame)| [vec![kind | 0x80], fields_of(frame)].concat());
-    answers.into_iter().chain(copies).map(answer).chain(requests).collect()
+    let of_stream = |kind, id, number| Frame::new(kind).u32(id).u32(number).finish();
+    let relayed = [
+        vec![kind::RELAY],
+        number(kind::OPENED, 2),
+        of_stream(kind::DATA, 2, 7),
+        of_stream(kind::CREDIT, 1, 9),
+        number(kind::END, 2),
+        of_stream(kind::RESET, 1, 111),
+    ];
+    let answers = answers.into_iter().chain(copies).map(answer);
+    answers.chain(requests).chain([relayed.concat()]).collect()
 }
 
 #[test]

@@ -32,6 +32,7 @@ mod oom;
 mod poll;
 mod procfs;
 mod ready;
+mod relay;
 mod server;
 mod share;
 mod text;

@@ -45,6 +45,16 @@ pub(crate) fn configure_eth0(network: Option<&Network>) -> Result {
     eth0.add_route(ANY, netmask(0), Some(network.gateway)).or_cannot("add", "the default route")
 }
 
+/// The address that eth0 has at present, which the guest's root may have changed.
+pub(crate) fn address_of_eth0() -> Option<Ipv4Addr> {
+    let eth0 = Interface::named(c"eth0").ok()?;
+    let mut request = eth0.request();
+    eth0.ioctl(libc::SIOCGIFADDR, &mut request).ok()?;
+    // SAFETY: that call has set this field of the union.
+    let [_, _, a, b, c, d, ..] = unsafe { request.ifr_ifru.ifru_addr }.sa_data.map(|it| it as u8);
+    Some(Ipv4Addr::new(a, b, c, d))
+}
+
 fn netmask(prefix_len: u8) -> Ipv4Addr {
     Ipv4Addr::from_bits(!u32::MAX.checked_shr(prefix_len.into()).unwrap_or(0))
 }

@@ -19,7 +19,7 @@ use crate::ready::{self, Fifos, Readers};
 use crate::share::Shares;
 use crate::unique::{self, Uniqueness};
 use crate::workload::Workload;
-use crate::{copy, file_requests, files, identity, usage};
+use crate::{copy, file_requests, files, identity, relay, usage};
 
 pub(crate) struct Server {
     listener: Listener,
@@ -150,6 +150,7 @@ impl Server {
             kind::STAT..=kind::WRITE => {
                 connection.serve_in_child(|it| file_requests::serve(it, request.kind(), fields));
             }
+            kind::RELAY => relay::start(connection),
             _ => connection.fail(&Failure::unsupported("this operation")),
         }
     }

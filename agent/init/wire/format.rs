@@ -97,6 +97,8 @@ pub mod kind {
     pub const READ: u8 = 28;
     /// Request: write the bytes that follow to a file.
     pub const WRITE: u8 = 29;
+    /// Request: carry TCP connections to the guest's ports over this connection.
+    pub const RELAY: u8 = 30;
 
     /// The request succeeded.
     pub const DONE: u8 = 64;
@@ -123,9 +125,9 @@ pub mod kind {
     pub const DIRECTORY: u8 = 97;
     /// In a copy: a symlink.
     pub const SYMLINK: u8 = 98;
-    /// In a copy: bytes of a file.
+    /// In a copy or a relay: bytes of a file or a stream.
     pub const DATA: u8 = 99;
-    /// In a copy: ends a file or a directory.
+    /// In a copy or a relay: ends a file, a directory or one direction of a stream.
     pub const END: u8 = 100;
     /// In a copy: a hole in a file.
     pub const HOLE: u8 = 101;
@@ -135,6 +137,14 @@ pub mod kind {
     pub const METADATA: u8 = 103;
     /// A change within a watched directory.
     pub const CHANGE: u8 = 104;
+    /// In a relay: the host opens a stream.
+    pub const OPEN: u8 = 105;
+    /// In a relay: a stream has reached its port.
+    pub const OPENED: u8 = 106;
+    /// In a relay: the other end may send more of a stream.
+    pub const CREDIT: u8 = 107;
+    /// In a relay: a stream has failed.
+    pub const RESET: u8 = 108;
 }
 
 /// What ended a process, in `EXIT`.

@@ -47,7 +47,7 @@ const COMMON: &[c_long] = &[
     libc::SYS_copy_file_range,
     libc::SYS_sync_file_range,
     libc::SYS_fdatasync,
-    // Clients of vsock, gdb and the API.
+    // Clients of vsock, published ports, gdb and the API.
     libc::SYS_accept4,
     libc::SYS_recvfrom,
     libc::SYS_shutdown,
@@ -180,6 +180,9 @@ fn compile(profile: Profile, ioctls: &[u64]) -> seccompiler::Result<Program> {
         Profile::Supervised => {
             program.allow(COMMON);
             program.allow_if(libc::SYS_fcntl, &[is(1, &commands[..2])]);
+            // This is how it resets a connection to a published port.
+            let is_linger = [is(1, &[libc::SOL_SOCKET]), is(2, &[libc::SO_LINGER])];
+            program.allow_if(libc::SYS_setsockopt, &is_linger);
         }
         Profile::Standalone => {
             program.allow(&[COMMON, STANDALONE].concat());
@@ -195,8 +198,10 @@ fn compile(profile: Profile, ioctls: &[u64]) -> seccompiler::Result<Program> {
         let is_stream = Condition { argument: 1, mask, values: &[libc::SOCK_STREAM] };
         program.allow_if(libc::SYS_socket, &[is(0, &[libc::AF_UNIX]), is_stream]);
     }
-    program.allow_if(libc::SYS_sendto, &[lacks(3, libc::MSG_OOB)]);
-    program.allow_if(libc::SYS_sendmsg, &[lacks(2, libc::MSG_OOB)]);
+    // With `MSG_FASTOPEN`, a TCP socket that has been shut down connects to any address.
+    let forbidden_flags = libc::MSG_OOB | libc::MSG_FASTOPEN;
+    program.allow_if(libc::SYS_sendto, &[lacks(3, forbidden_flags)]);
+    program.allow_if(libc::SYS_sendmsg, &[lacks(2, forbidden_flags)]);
     program.allow_if(libc::SYS_mmap, &[lacks(2, libc::PROT_EXEC)]);
     program.allow_if(libc::SYS_mprotect, &[lacks(2, libc::PROT_EXEC)]);
 

@@ -227,6 +227,24 @@ fn only_unix_streams_can_be_made_and_they_carry_no_out_of_band_data() {
 }
 
 #[test]
+fn a_sandboxs_vmm_cannot_make_a_published_port_call_out_or_listen_elsewhere() {
+    use libc::{IPPROTO_TCP, MSG_FASTOPEN, SO_LINGER, SOL_SOCKET, TCP_FASTOPEN_CONNECT};
+    let filter = Filter::of(Profile::Supervised);
+    for call in [libc::SYS_connect, libc::SYS_bind, libc::SYS_listen, libc::SYS_sendmmsg] {
+        filter.expect(TRAP, call, &[&[3]]);
+    }
+    filter.expect(TRAP, libc::SYS_sendto, &[&[3, 1, 1, MSG_FASTOPEN]]);
+    filter.expect(TRAP, libc::SYS_sendmsg, &[&[3, 1, MSG_FASTOPEN]]);
+    filter.expect(ALLOW, libc::SYS_setsockopt, &[&[3, SOL_SOCKET, SO_LINGER]]);
+    let others: [&[_]; 3] = [
+        &[3, IPPROTO_TCP, TCP_FASTOPEN_CONNECT],
+        &[3, IPPROTO_TCP, SO_LINGER],
+        &[3, SOL_SOCKET, libc::SO_REUSEPORT],
+    ];
+    filter.expect(TRAP, libc::SYS_setsockopt, &others);
+}
+
+#[test]
 fn only_a_supervisor_can_signal_another_process() {
     let own_pid = std::process::id() as c_int;
     for profile in PROFILES {
