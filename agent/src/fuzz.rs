@@ -184,8 +184,13 @@ fn exec() -> Exec {
 
 fn identity() -> Identity {
     let [address, gateway] = [2, 1].map(|last| [10, 0, 0, last].into());
+    let ipv6 = Some(crate::Ipv6Network {
+        address: [2; 16].into(),
+        prefix_len: 64,
+        gateway: [1; 16].into(),
+    });
     let network =
-        Network { mac: [6; 6], address, prefix_len: 30, gateway, nameservers: vec![gateway] };
+        Network { mac: [6; 6], address, prefix_len: 30, gateway, nameservers: vec![gateway], ipv6 };
     Identity { hostname: "w".into(), network: Some(network), message: b"{}".into() }
 }
 

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use calve_wire::request::{Network, Timeout};
+use calve_wire::request::{Ipv6Network, Network, Timeout};
 use calve_wire::{Frame, MAX_MESSAGE_BYTES, kind};
 use rustix::io::retry_on_intr;
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -77,7 +77,14 @@ impl Identity {
                 .array(&network.gateway.octets())
                 .bytes(nameservers.as_flattened());
         }
-        Ok(frame.bytes(&self.message).flag(random_state == RandomState::Kept))
+        frame = frame.bytes(&self.message).flag(random_state == RandomState::Kept);
+        Ok(match self.network.as_ref().map(|network| network.ipv6) {
+            None => frame,
+            Some(None) => frame.flag(false),
+            Some(Some(Ipv6Network { address, prefix_len, gateway })) => {
+                frame.flag(true).array(&address.octets()).u8(prefix_len).array(&gateway.octets())
+            }
+        })
     }
 
     fn check(&self) -> std::result::Result<(), String> {

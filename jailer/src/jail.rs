@@ -61,6 +61,15 @@ pub fn restrict_supervisor() -> Result<()> {
 impl Jail {
     /// Enters the jail permanently. The process must have one thread; later ones inherit all of it.
     pub fn enter(&self) -> Result<()> {
+        self.enter_with(false)
+    }
+
+    /// The same, for a process that goes on making TCP connections.
+    pub fn enter_with_tcp(&self) -> Result<()> {
+        self.enter_with(true)
+    }
+
+    fn enter_with(&self, may_connect: bool) -> Result<()> {
         self.change_root()?;
         // A core dump would hold the guest's RAM. Linux ignores a limit of 0 if it pipes dumps to a
         // program, but takes 1 to mean none at all. This fails only under a hard limit of 0.
@@ -70,7 +79,7 @@ impl Jail {
                 .during(|| format!("set the resource limit {resource:?} to {limit}"))?;
         }
         self.drop_privileges()?;
-        landlock::restrict(matches!(self.root, Root::Directory(_)))
+        landlock::restrict(matches!(self.root, Root::Directory(_)), may_connect)
     }
 
     fn change_root(&self) -> Result<()> {

@@ -13,12 +13,14 @@ use crate::error::{During, Result};
 /// The newest version whose rights these rules account for. An older kernel enforces what it knows.
 const NEWEST: ABI = ABI::V6;
 
-/// Forbids running programs, making devices, directories or links, TCP, and signals or abstract
-/// sockets that reach outside. Files stay usable only beneath the root, and only if `may_use_root`.
-pub(crate) fn restrict(may_use_root: bool) -> Result<()> {
+/// Forbids running programs, making devices, directories or links, listening on TCP, and signals or
+/// abstract sockets that reach outside. Files stay usable only beneath the root, and only if
+/// `may_use_root`.
+pub(crate) fn restrict(may_use_root: bool, may_connect: bool) -> Result<()> {
+    let tcp = if may_connect { AccessNet::BindTcp.into() } else { AccessNet::from_all(NEWEST) };
     let mut ruleset = Ruleset::default()
         .handle_access(AccessFs::from_all(NEWEST))?
-        .handle_access(AccessNet::from_all(NEWEST))?
+        .handle_access(tcp)?
         .scope(Scope::from_all(NEWEST))?
         .create()?;
     if may_use_root {

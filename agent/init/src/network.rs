@@ -1,16 +1,19 @@
 //! Configures the network interfaces `lo` and `eth0`.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_char, c_short, c_ulong};
+use std::ffi::{CStr, c_char, c_int, c_short, c_ulong};
 use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use calve_wire::request::Network;
+use calve_wire::request::{Ipv6Network, Network};
+use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketType};
 
 use crate::failure::{Context, Failure, Result, check, tolerate};
 use crate::{fd, files};
+
+const DUPLICATE_DETECTION: &str = "/proc/sys/net/ipv6/conf/eth0/accept_dad";
 
 pub(crate) fn bring_up_loopback() -> Result {
     let lo = Interface::named(c"lo").map_err(|_| Failure::missing_kernel_option("INET"))?;
@@ -35,6 +38,10 @@ pub(crate) fn configure_eth0(network: Option<&Network>) -> Result {
     eth0.set_mac(network.mac).or_cannot("set", "the MAC address of eth0")?;
     eth0.set_address(network.address).or_cannot("set", "the address of eth0")?;
     eth0.set_netmask(mask).or_cannot("set", "the netmask of eth0")?;
+    // Nothing else is on that link, and the search for a duplicate address takes a second. The
+    // file is missing if the kernel has no IPv6.
+    let turn_off = |path| fd::write_all(files::open(path, OFlags::WRONLY)?, b"0");
+    let ipv6 = network.ipv6.filter(|_| turn_off(DUPLICATE_DETECTION).is_ok());
     eth0.set_up(true).or_cannot("bring up", "eth0")?;
     // Unless something reads this, Linux takes up to a second to mark the link as running.
     let _ = files::read("/sys/class/net/eth0/carrier");
@@ -42,7 +49,10 @@ pub(crate) fn configure_eth0(network: Option<&Network>) -> Result {
         eth0.add_route(network.gateway, netmask(32), None)
             .or_cannot("add", "a route to the gateway")?;
     }
-    eth0.add_route(ANY, netmask(0), Some(network.gateway)).or_cannot("add", "the default route")
+    eth0.add_route(ANY, netmask(0), Some(network.gateway)).or_cannot("add", "the default route")?;
+    // That is the error if the guest's user has turned IPv6 off.
+    let added = tolerate(Errno::ACCESS, ipv6.map_or(Ok(()), |ipv6| eth0.add_ipv6(ipv6)));
+    added.map(drop).or_cannot("add", "the IPv6 address and route of eth0")
 }
 
 /// The address that eth0 has at present, which the guest's root may have changed.
@@ -57,6 +67,22 @@ pub(crate) fn address_of_eth0() -> Option<Ipv4Addr> {
 
 fn netmask(prefix_len: u8) -> Ipv4Addr {
     Ipv4Addr::from_bits(!u32::MAX.checked_shr(prefix_len.into()).unwrap_or(0))
+}
+
+/// `struct in6_rtmsg`, whose fields the `libc` crate keeps private.
+#[derive(Default)]
+#[repr(C)]
+struct Ipv6Route {
+    destination: [u8; 16],
+    source: [u8; 16],
+    gateway: [u8; 16],
+    kind: u32,
+    destination_len: u16,
+    source_len: u16,
+    metric: u32,
+    info: c_ulong,
+    flags: u32,
+    index: c_int,
 }
 
 struct Interface {
@@ -115,6 +141,29 @@ impl Interface {
         // SAFETY: the kernel only reads the route and the name that it points to.
         check(unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::SIOCADDRT as _, &route) })
             .map(drop)
+    }
+
+    fn add_ipv6(&self, network: Ipv6Network) -> rustix::io::Result<()> {
+        let (family, kind) = (AddressFamily::INET6, SocketType::DGRAM);
+        let socket = rustix::net::socket_with(family, kind, fd::SOCKET_FLAGS, None)?;
+        let name = self.name.to_str().map_err(|_| Errno::INVAL)?;
+        let index = rustix::net::netdevice::name_to_index(&socket, name)?.cast_signed();
+        let address = libc::in6_ifreq {
+            ifr6_addr: libc::in6_addr { s6_addr: network.address.octets() },
+            ifr6_prefixlen: network.prefix_len.into(),
+            ifr6_ifindex: index,
+        };
+        let route = Ipv6Route {
+            gateway: network.gateway.octets(),
+            flags: (libc::RTF_UP | libc::RTF_GATEWAY).into(),
+            index,
+            ..Ipv6Route::default()
+        };
+        // SAFETY: the kernel only reads the two structures.
+        unsafe {
+            check(libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFADDR as _, &address))?;
+            check(libc::ioctl(socket.as_raw_fd(), libc::SIOCADDRT as _, &route)).map(drop)
+        }
     }
 
     fn set(&self, command: c_ulong, address: libc::sockaddr) -> rustix::io::Result<()> {

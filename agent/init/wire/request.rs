@@ -1,6 +1,6 @@
 //! Parses the longer requests, from the field after the version.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
 use crate::format::{Fields, Truncated};
@@ -30,7 +30,7 @@ pub struct Identity<'a> {
 impl<'a> Identity<'a> {
     /// Parses the request.
     pub fn parse(mut fields: Fields<'a>) -> Result<Self, Truncated> {
-        Ok(Self {
+        let mut identity = Self {
             seconds: fields.u64()?,
             nanos: fields.u32()?,
             entropy: fields.array()?,
@@ -39,7 +39,17 @@ impl<'a> Identity<'a> {
             network: if fields.flag()? { Some(Network::parse(&mut fields)?) } else { None },
             message: fields.bytes()?,
             keeps_random_state: fields.flag()?,
-        })
+        };
+        if let Some(network) = &mut identity.network
+            && fields.flag()?
+        {
+            network.ipv6 = Some(Ipv6Network {
+                address: fields.array::<16>()?.into(),
+                prefix_len: fields.u8()?,
+                gateway: fields.array::<16>()?.into(),
+            });
+        }
+        Ok(identity)
     }
 }
 
@@ -48,7 +58,7 @@ impl<'a> Identity<'a> {
 pub struct Network {
     /// Its hardware address.
     pub mac: [u8; 6],
-    /// Its only address.
+    /// Its IPv4 address.
     pub address: Ipv4Addr,
     /// How many bits of that address name the subnet.
     pub prefix_len: u8,
@@ -56,6 +66,19 @@ pub struct Network {
     pub gateway: Ipv4Addr,
     /// With none, `/etc/resolv.conf` is left alone.
     pub nameservers: Vec<Ipv4Addr>,
+    /// A kernel without IPv6 does without this, and so does an agent of version 1.
+    pub ipv6: Option<Ipv6Network>,
+}
+
+/// The IPv6 settings of eth0.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Ipv6Network {
+    /// Its address.
+    pub address: Ipv6Addr,
+    /// How many bits of that address name the subnet.
+    pub prefix_len: u8,
+    /// Where the default route leads.
+    pub gateway: Ipv6Addr,
 }
 
 impl Network {
@@ -66,6 +89,7 @@ impl Network {
             prefix_len: fields.u8()?,
             gateway: fields.array::<4>()?.into(),
             nameservers: fields.bytes()?.as_chunks::<4>().0.iter().map(|&it| it.into()).collect(),
+            ipv6: None,
         })
     }
 }

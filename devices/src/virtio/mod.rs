@@ -41,7 +41,9 @@ pub use self::core::Virtio;
 pub use self::counters::{DeviceCounters, Flow};
 pub(crate) use self::limiter::Limiter;
 pub use self::mmio::{IoEventFd, Mmio};
-pub use self::net::{FrameStream, Link, TAP_ATTACH_IOCTLS, TAP_IOCTLS, Tap, metadata};
+pub use self::net::{
+    FrameSocket, Link, TAP_ATTACH_IOCTLS, TAP_IOCTLS, Tap, frame_socket, metadata,
+};
 pub use self::pci::{Hypervisor, Pci, PciBus};
 use self::queue::Queues;
 pub use self::saved::SavedDevice;

@@ -1,8 +1,9 @@
-//! The system calls that a VMM may make. Any other raises `SIGSYS` and is not carried out.
+//! The system calls that a VMM and its helpers may make. Any other raises `SIGSYS` and is not carried out.
 //!
 //! The lists also hold what glibc, from 2.33 on, and Rust's library call on their own, even if
 //! only after a failure.
 
+mod network;
 mod program;
 #[cfg(test)]
 mod tests;
@@ -21,6 +22,8 @@ pub enum Profile {
     Standalone,
     /// A sandbox's supervisor.
     Supervisor,
+    /// A sandbox's network process.
+    Network,
 }
 
 /// For every VMM, with any arguments.
@@ -191,6 +194,10 @@ fn compile(profile: Profile, ioctls: &[u64]) -> seccompiler::Result<Program> {
         Profile::Supervisor => {
             program.allow(&[COMMON, STANDALONE, SUPERVISOR].concat());
             program.allow_if(libc::SYS_kill, &[is(1, &[libc::SIGKILL])]);
+        }
+        Profile::Network => {
+            program.allow_if(libc::SYS_fcntl, &[is(1, &commands[..2])]);
+            return Ok(network::complete(program));
         }
     }
     if profile != Profile::Supervised {

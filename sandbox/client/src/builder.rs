@@ -63,7 +63,7 @@ pub enum Network {
     /// A tap device and a /30 in the sandbox's own network namespace. It reaches nothing until you
     /// connect that namespace.
     Tap,
-    /// Outbound connections, which `passt` makes from the host as this user.
+    /// Outbound connections, which a confined process makes from the host.
     User,
 }
 

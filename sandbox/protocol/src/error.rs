@@ -46,9 +46,6 @@ pub enum Error {
         #[source]
         cause: calve_agent::Error,
     },
-    /// `passt` ended before it served, with this on its standard error.
-    #[error("passt, which provides the user network, did not start: {0}")]
-    Passt(String),
     /// The worker ended while it had a task. The guest's reason is there if it is known.
     #[error("the sandbox stopped meanwhile{}", .0.iter().map(|exit| format!(": {exit}")).collect::<String>())]
     Stopped(Option<calve_vm::Exit>),

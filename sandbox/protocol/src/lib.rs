@@ -6,6 +6,7 @@
 //! | [`control`] | Any client and a running supervisor |
 //! | [`takeover`] | A supervisor, its successor and the client that starts that |
 //! | [`worker`] | The supervisor and the worker, which is the jailed VMM |
+//! | [`network`] | The supervisor and the network process |
 //!
 //! Every one of those processes runs this code. A guest may have taken the worker over, and a
 //! snapshot may come from a stranger, so whatever is read here is bounded in size and checked, and
@@ -18,6 +19,7 @@ mod error;
 mod fd;
 pub mod launch;
 pub mod manifest;
+pub mod network;
 mod random;
 pub mod record;
 pub mod relaunch;

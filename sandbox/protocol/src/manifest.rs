@@ -91,7 +91,7 @@ pub enum NetworkKind {
     None,
     /// A tap in the worker's network namespace.
     Tap,
-    /// `passt`.
+    /// The sandbox's network process.
     User,
 }
 

@@ -16,7 +16,7 @@ mod lease;
 mod limits;
 mod lineage;
 mod logs;
-mod passt;
+mod network;
 mod pooled;
 mod predecessor;
 mod process;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use calve_jailer::cgroup::{self, Parents, Plan};
-use calve_protocol::{Result, random_hex};
+use calve_protocol::{Result, network, random_hex};
 
 /// What a VMM may use.
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +22,12 @@ impl Limits {
     /// Allows for the threads of a further disk.
     pub fn add_disk(&mut self) {
         self.0.threads += 8;
+    }
+
+    /// Allows for a network process.
+    pub(crate) fn add_network(&mut self) {
+        self.0.threads += 1;
+        self.0.memory_bytes = self.0.memory_bytes.saturating_add(network::MAX_MEMORY_BYTES);
     }
 
     /// Allows for the guest's writes to the disk `image`, which are stored at `place`.

@@ -15,15 +15,11 @@ use calve_protocol::record::Record;
 use calve_protocol::takeover::{Committed, Handover};
 use calve_protocol::{During, Fd, channel};
 
-use crate::running::{Running, Services};
+use crate::network::NetworkProcess;
+use crate::running::Running;
 
 /// Returns whether a successor has the sandbox. The client passes its end of `client` on to that.
-pub(crate) fn hand_over(
-    running: &Running<'_>,
-    services: &mut Services,
-    owner: &UnixStream,
-    client: &UnixStream,
-) -> bool {
+pub(crate) fn hand_over(running: &Running<'_>, owner: &UnixStream, client: &UnixStream) -> bool {
     // No other thread may write the record while the successor does.
     let mut record = running.record();
     let mut parked = Vec::new();
@@ -42,7 +38,7 @@ pub(crate) fn hand_over(
     if is_offered {
         running.worker.stop();
         if !record.info.settings.published.is_empty() {
-            services.passt = None;
+            running.network.iter().for_each(NetworkProcess::end);
         }
     }
     let reply: Reply<Handover> = handover.map_err(Into::into);

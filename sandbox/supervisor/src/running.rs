@@ -19,7 +19,7 @@ use crate::gdb_socket::GdbSocket;
 use crate::learning::Learner;
 use crate::lease::Slot;
 use crate::lineage::Lineage;
-use crate::passt::Passt;
+use crate::network::NetworkProcess;
 use crate::users::User;
 use crate::worker::WorkerProcess;
 
@@ -30,6 +30,7 @@ pub(crate) struct Running<'a> {
     pub(crate) worker: WorkerProcess,
     /// The socket to the worker, which is locked for the whole of a task.
     pub(crate) tasks: Mutex<UnixStream>,
+    pub(crate) network: Option<NetworkProcess>,
     pub(crate) console: PipeReader,
     pub(crate) shows_console: bool,
     /// Where clients connect.
@@ -56,7 +57,6 @@ pub(crate) struct Running<'a> {
 /// The guest's ways to the rest of the host. Dropping them ends them and frees their ports and names.
 pub(crate) struct Services {
     pub(crate) _gdb_socket: Option<GdbSocket>,
-    pub(crate) passt: Option<Passt>,
     pub(crate) _file_servers: FileServers,
 }
 

@@ -2,6 +2,8 @@
 
 use std::fs::File;
 use std::io::{self, PipeReader};
+use std::net::TcpListener;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::sync::Mutex;
@@ -9,8 +11,10 @@ use std::time::SystemTime;
 
 use calve_home::{Directory, Registry};
 use calve_jailer::cgroup::Plan;
+use calve_net::NetSpec;
 use calve_protocol::launch::{Event, LaunchSpec, VmSource};
 use calve_protocol::manifest::{Manifest, NetworkKind};
+use calve_protocol::network::NetRequest;
 use calve_protocol::record::{Record, RecordedInfo};
 use calve_protocol::takeover::Takeover;
 use calve_protocol::{During, Fd, Result, Subnet, channel};
@@ -23,7 +27,7 @@ use crate::learning::{self, Learner};
 use crate::lease::Slot;
 use crate::limits::Limits;
 use crate::lineage::Lineage;
-use crate::passt::Passt;
+use crate::network::{self, NetworkProcess};
 use crate::running::{Running, Services};
 use crate::users::User;
 use crate::worker::WorkerProcess;
@@ -81,10 +85,14 @@ pub(crate) fn start<'a>(
 
     let (gdb_socket, debug) = open_debug_fds(&mut spec)?;
     let user_subnet = subnet.filter(|_| spec.manifest.network == NetworkKind::User);
-    let (passt, passt_socket) = user_subnet
-        .map(|subnet| Passt::start(subnet, &spec.settings.published))
-        .transpose()?
-        .unzip();
+    let links = user_subnet.map(|_| network::create_link()).transpose();
+    let (link, gateway_link) = links.during(|| "create the sandbox's network")?.unzip();
+    let mut listens = Vec::new();
+    for &(address, guest_port) in &spec.settings.published {
+        let listener =
+            TcpListener::bind(address).during(|| format!("publish a port at {address}"))?;
+        listens.push(NetRequest::Listen { listener: Fd::new(listener), guest_port });
+    }
     let (learner, learning_fds) = match &spec.source {
         VmSource::Boot(_) => None,
         VmSource::Restore(restore) => Learner::new(restore, spec.manifest.memory_mib),
@@ -92,9 +100,8 @@ pub(crate) fn start<'a>(
     .unzip();
     let (mut learner, learning_fds) = (learner, learning_fds.unwrap_or_default());
     let overlay = takeover.and_then(|it| it.overlay.as_ref());
-    let (fds, own) =
-        create_fds(&spec.manifest, directory, overlay, passt_socket, learning_fds, debug)
-            .during(|| "create the sandbox's sockets and disk")?;
+    let (fds, own) = create_fds(&spec.manifest, directory, overlay, link, learning_fds, debug)
+        .during(|| "create the sandbox's sockets and disk")?;
     let control = UnixListener::bind(directory.file(Directory::CONTROL))
         .during(|| "create the sandbox's control socket")?;
     let (disk_base, image) = keep_for_snapshots(&spec.source)?;
@@ -104,6 +111,16 @@ pub(crate) fn start<'a>(
     let LaunchSpec { mut manifest, source, is_jailed, mut time_to_live, .. } = spec;
     let is_pooled = matches!(&source, VmSource::Restore(restore) if restore.is_pooled);
     let supervisor = rustix::process::getpid();
+    let network = match user_subnet.zip(gateway_link) {
+        Some((subnet, link)) => {
+            let (own_control, control) = UnixStream::pair().during(|| "create a socket")?;
+            let console = fds.console.try_clone().during(|| "duplicate an fd")?;
+            let (jail, cgroups) = (is_jailed.then(|| user.in_jail()), cgroups.clone());
+            let spec = NetSpec { subnet, link, control, console, jail, cgroups, supervisor };
+            Some((spec, own_control))
+        }
+        None => None,
+    };
     let worker = Worker {
         manifest: &manifest,
         source,
@@ -116,6 +133,10 @@ pub(crate) fn start<'a>(
         supervisor,
     };
     let worker = WorkerProcess::fork(worker, own.exit)?;
+    let network = network.map(|(spec, control)| NetworkProcess::fork(spec, control)).transpose()?;
+    if let Some(network) = &network {
+        listens.into_iter().try_for_each(|request| network.ask(&request))?;
+    }
     let file_servers = FileServers::start(&manifest.shares, own.shares)?;
     record.info.warnings.extend(user.map_into(worker.id(), &own.tasks));
     record.info.pid = worker.id();
@@ -148,6 +169,7 @@ pub(crate) fn start<'a>(
         record: Mutex::new(record),
         worker,
         tasks: Mutex::new(own.tasks),
+        network,
         console: own.console,
         shows_console: spec.shows_console,
         control,
@@ -161,7 +183,7 @@ pub(crate) fn start<'a>(
         has_successor: false.into(),
         leases: (user, slot),
     };
-    Ok((running, Services { _gdb_socket: gdb_socket, passt, _file_servers: file_servers }))
+    Ok((running, Services { _gdb_socket: gdb_socket, _file_servers: file_servers }))
 }
 
 fn plan_cgroups(
@@ -173,6 +195,9 @@ fn plan_cgroups(
         return Ok(Plan::default());
     }
     let mut limits = Limits::new(spec.manifest.vcpus, spec.manifest.memory_mib);
+    if spec.manifest.network == NetworkKind::User {
+        limits.add_network();
+    }
     if let Some(base) = spec.source.disk_base() {
         limits.add_writes(base.file(), &directory.file("."));
     }
@@ -226,7 +251,7 @@ fn create_fds(
     manifest: &Manifest,
     directory: &Directory,
     kept_overlay: Option<&Fd>,
-    passt: Option<UnixStream>,
+    link: Option<OwnedFd>,
     learning::WorkerFds { working_set, layout }: learning::WorkerFds,
     debug: DebugFds,
 ) -> io::Result<(VmFds, SupervisorFds)> {
@@ -252,7 +277,7 @@ fn create_fds(
             vsock,
             overlay,
             disk_full,
-            passt,
+            link,
             shares,
             working_set,
             layout,

@@ -16,6 +16,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::learning::Learner;
 use crate::logs::LogWriter;
+use crate::network::NetworkProcess;
 use crate::running::{Running, Services};
 use crate::{full_disk, predecessor, requests, saved_states};
 
@@ -25,6 +26,9 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How long the teardown leaves the CPU to a caller that has just been answered.
 const HEAD_START: Duration = Duration::from_millis(2);
+
+const NETWORK_LOST: &str =
+    "the sandbox's network process has ended; suspend and resume the sandbox to get a new one";
 
 pub(crate) struct End {
     /// What the owner has yet to be told.
@@ -44,11 +48,7 @@ struct Removal {
 }
 
 /// Returns once the worker has gone, and every thread that served it.
-pub(crate) fn until_stopped(
-    running: Running<'_>,
-    mut services: Services,
-    owner: &UnixStream,
-) -> End {
+pub(crate) fn until_stopped(running: Running<'_>, services: Services, owner: &UnixStream) -> End {
     let mut console = LogWriter::new(running.directory, LogFiles::CONSOLE);
     console.is_shown = running.shows_console;
     let removed = thread::scope(|scope| {
@@ -58,7 +58,7 @@ pub(crate) fn until_stopped(
             let log_main = move || requests::log_main(running, scope, &lock(&running.tasks));
             let _ = thread::Builder::new().spawn_scoped(scope, log_main);
         }
-        let removal = serve(running, &mut services, scope, owner, &mut console);
+        let removal = serve(running, scope, owner, &mut console);
         // A worker that is only stopped still has its pages to learn from, and takes no CPU from
         // the caller. One that is in the middle of a task has files to let go of.
         let is_idle = running.tasks.try_lock().is_ok();
@@ -66,6 +66,7 @@ pub(crate) fn until_stopped(
         if !is_stopped {
             running.worker.kill();
         }
+        running.network.iter().for_each(NetworkProcess::end);
         drop(services);
         let has_finished = removal.as_ref().is_some_and(|removal| removal.is_deliberate)
             && !running.directory.is_starting();
@@ -151,7 +152,6 @@ fn record_workers_exit(running: &Running<'_>, console: &mut LogWriter<'_>) -> En
 /// Returns why to remove the sandbox, or `None` if its worker has ended.
 fn serve<'s>(
     running: &'s Running<'_>,
-    services: &mut Services,
     scope: &'s Scope<'s, '_>,
     owner: &UnixStream,
     console: &mut LogWriter<'_>,
@@ -160,6 +160,7 @@ fn serve<'s>(
     let mut next_check = Instant::now() + CHECK_INTERVAL;
     // Until it is needed, it has no thread of its own.
     let mut disk_full = running.disk_full.as_ref();
+    let mut network = running.network.as_ref();
     loop {
         let (now, time_left) = (Instant::now(), running.record().info.settings.time_left());
         if time_left == Some(Duration::ZERO) {
@@ -178,13 +179,14 @@ fn serve<'s>(
             running.console.as_fd(),
             running.control.as_fd(),
             disk_full.map_or(running.worker.pidfd(), AsFd::as_fd),
+            network.map_or(running.worker.pidfd(), NetworkProcess::pidfd),
             owner.as_fd(),
         ];
         let mut polled = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         // A detached sandbox has no owner.
         let count = polled.len() - usize::from(running.is_detached());
         let _ = poll(&mut polled[..count], Timespec::try_from(timeout).ok().as_ref());
-        let [has_exited, has_output, has_client, is_disk_full, has_owner_left] =
+        let [has_exited, has_output, has_client, is_disk_full, is_offline, has_owner_left] =
             polled.map(|fd| !fd.revents().is_empty());
 
         if has_exited || has_output && !copy_console(running, console) {
@@ -194,6 +196,10 @@ fn serve<'s>(
         if has_owner_left && !running.is_detached() {
             let is_deliberate = rustix::io::read(owner, &mut [0]) == Ok(1);
             return Some(Removal { reason: StopReason::OwnerLeft, client: None, is_deliberate });
+        }
+        if is_offline && network.take().is_some_and(NetworkProcess::has_failed) {
+            console.append(format!("calve: {NETWORK_LOST}\n").as_bytes());
+            let _ = running.update_record(|record| record.info.warnings.push(NETWORK_LOST.into()));
         }
         if is_disk_full && let Some(pipe) = disk_full.take() {
             // Without this thread the guest is not paused, but its writes still wait.
@@ -207,7 +213,7 @@ fn serve<'s>(
                 }
                 Request::Identified => learn_start(running, scope),
                 Request::HandOver => {
-                    if predecessor::hand_over(running, services, owner, &client) {
+                    if predecessor::hand_over(running, owner, &client) {
                         return unasked(StopReason::Removed);
                     }
                 }

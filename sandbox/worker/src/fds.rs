@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::PipeWriter;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use calve_vm::DebugFds;
@@ -23,7 +23,7 @@ pub struct VmFds {
     /// Takes a byte when the host has no space for those writes.
     pub disk_full: Option<PipeWriter>,
     /// Carries the frames of the user network.
-    pub passt: Option<UnixStream>,
+    pub link: Option<OwnedFd>,
     /// Leads to the file server of each share, in the manifest's order.
     pub shares: Vec<UnixStream>,
     /// Holds the working set to prefetch.
@@ -43,7 +43,7 @@ impl VmFds {
             vsock,
             overlay,
             disk_full,
-            passt,
+            link,
             shares,
             working_set,
             layout,
@@ -52,7 +52,8 @@ impl VmFds {
         let mut all = vec![supervisor.as_fd(), exit.as_fd(), console.as_fd(), vsock.as_fd()];
         all.extend(overlay.iter().chain(working_set).map(AsFd::as_fd));
         all.extend(disk_full.iter().map(AsFd::as_fd));
-        all.extend(passt.iter().chain(shares).chain(layout).map(AsFd::as_fd));
+        all.extend(link.iter().map(AsFd::as_fd));
+        all.extend(shares.iter().chain(layout).map(AsFd::as_fd));
         all.extend(debug.gdb.iter().map(|gdb| gdb.listener.as_fd()));
         all.extend(debug.exit_trace.iter().map(AsFd::as_fd));
         all

@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, AsRawFd};
 
-use calve_devices::virtio::{FrameStream, Link, TAP_IOCTLS};
+use calve_devices::virtio::{FrameSocket, Link, TAP_IOCTLS};
 use calve_jailer::{Cgroup, seccomp};
 use calve_memory::{PAGE_SIZE, Stream, Userfault};
 use calve_protocol::launch::{RestoreSpec, VmSource};
@@ -65,9 +65,9 @@ impl Worker<'_> {
 
         let needs_namespaces = is_jailed || manifest.network == NetworkKind::Tap;
         let id = if needs_namespaces { jail::unshare(user, &fds.supervisor)? } else { None };
-        let link = match (fds.passt, subnet) {
-            (Some(passt), _) => {
-                Link::Stream(FrameStream::new(passt).during(|| "connect to passt")?)
+        let link = match (fds.link, subnet) {
+            (Some(socket), _) => {
+                Link::Socket(FrameSocket::new(socket).during(|| "plug the network in")?)
             }
             (None, Some(subnet)) => {
                 Link::Tap(tap::create(subnet).during(|| "create the sandbox's tap")?)

@@ -12,7 +12,7 @@ use super::python;
 /// An address that is reserved for examples.
 const HOST: &str = "192.0.2.1";
 
-/// Runs `test` on a host with the default route that passt wants, which leads nowhere.
+/// Runs `test` on a host whose default route leads nowhere.
 pub(super) fn in_isolated_network(test: impl FnOnce() -> Result<()>) -> Result<()> {
     Namespace::new()?.enter(|| {
         Workspace::new()?.sh(&format!(
@@ -85,7 +85,7 @@ fn the_user_network_leads_out_and_its_gateway_is_not_the_hosts_loopback() -> Res
 
         let taken = workspace.refusal("calve run --rootfs py --net user -p 7000:80 -- true")?;
         assert_mentions(&taken, &["127.0.0.1:7000", "in use"]);
-        // passt must not outlive even a supervisor that had no chance to end it.
+        // The network process must not outlive even a supervisor that had no chance to end it.
         drop(Process::adopt(workspace.pid(&workspace.tag, "supervisor_pid")?)?);
         workspace.sh("calve rm $TAG")?;
         workspace.await_no_trace()

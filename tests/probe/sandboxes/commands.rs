@@ -207,16 +207,14 @@ fn concurrent_commands_each_get_their_own_answer() -> Result<()> {
 fn a_half_started_sandbox_is_not_listed_and_does_not_block_rm() -> Result<()> {
     require!(Kvm, Root);
     let workspace = Workspace::with_probe()?;
-    // A passt that never answers holds the start up half way.
-    workspace.sh("mkfifo reached proceed
-        printf '#!/bin/sh\\necho >%s/reached; read _ <%s/proceed\\n' $PWD $PWD >bin/passt
-        chmod +x bin/passt")?;
+    // The supervisor stops as it makes its sockets, when it has the name but no worker, and then fails.
     let listed = workspace.sh(&format!(
-        "{START} --name $TAG --net user &
-        read <reached
+        "strace -f -o trace -e trace=listen -e inject=listen:signal=STOP:error=EPERM:when=1 \
+            {START} --name $TAG &
+        until grep -qs 'stopped by SIGSTOP' trace; do sleep 0.05; done
         calve ps --json
         timeout 60 calve rm --all || echo rm hung
-        echo >proceed; wait"
+        kill -CONT $(awk '/stopped by SIGSTOP/ {{print $1; exit}}' trace); wait"
     ))?;
     assert_eq!(listed, "[]");
     workspace.await_no_trace()

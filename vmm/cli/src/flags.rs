@@ -106,7 +106,7 @@ pub(crate) enum NetworkKind {
     None,
     /// A tap device in the sandbox's own network namespace, for you to connect
     Tap,
-    /// Outbound connections through passt, without root
+    /// Outbound connections from the host, without root
     User,
 }
 

@@ -3,7 +3,6 @@
 use std::error::Error;
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -16,11 +15,11 @@ use super::requests::{Piece, SPARE_PAGE};
 use super::requests::{block, share, vsock};
 use super::state;
 use crate::config::*;
-use crate::virtio::{AnyBackend, FrameStream, Link, SavedBackend, Tap, VsockHost};
+use crate::virtio::{AnyBackend, FrameSocket, Link, SavedBackend, Tap, VsockHost};
 
 pub(super) const DISK_LEN: u64 = 1 << 20;
 /// An interface with this id is linked to a stream of frames, and not to a tap.
-pub(super) const ON_STREAM: &str = "stream";
+pub(super) const ON_SOCKET: &str = "socket";
 pub(super) const PMEM_ADDRESSES: std::ops::Range<u64> = 5 << 30..11 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -154,11 +153,11 @@ impl Host {
                 let disk = Disk::raw(self.disk.try_clone()?, false).unwrap();
                 AnyBackend::block(drive, disk, false, saved)?
             }
-            DeviceConfig::Net(net) if net.id == ON_STREAM => {
-                let (stream, wire) = UnixStream::pair()?;
+            DeviceConfig::Net(net) if net.id == ON_SOCKET => {
+                let (socket, wire) = UnixDatagram::pair()?;
                 wire.set_nonblocking(true)?;
-                self.wire = Some(OwnedFd::from(wire).into());
-                AnyBackend::net(net, Link::Stream(FrameStream::new(stream)?), None, saved)
+                self.wire = Some(wire);
+                AnyBackend::net(net, Link::Socket(FrameSocket::new(socket.into())?), None, saved)
             }
             DeviceConfig::Net(net) => {
                 let (tap, wire) = UnixDatagram::pair()?;

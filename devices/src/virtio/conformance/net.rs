@@ -2,9 +2,12 @@
 
 use virtio_bindings::virtio_net::*;
 
+use super::kinds::ON_SOCKET;
 use super::requests::Piece::{Readable, Writable};
 use super::rig::Rig;
 use super::{Kind, noise, on_each_transport};
+use crate::config::{DeviceConfig, NetConfig};
+use crate::virtio::frame_socket::{OFFLOADS_OFF, OFFLOADS_ON};
 
 const RECEIVE: usize = 0;
 const TRANSMIT: usize = 1;
@@ -90,6 +93,39 @@ fn a_frame_in_pieces_leaves_whole_and_an_oversized_one_does_not_leave() {
         let mut sent = [0; 2000];
         let len = rig.host.wire.as_ref().unwrap().recv(&mut sent).unwrap();
         assert_eq!(sent[..len], frame);
+    });
+}
+
+#[test]
+fn a_socket_is_told_the_offloads_and_loses_no_frame_while_it_is_full() {
+    let config = || DeviceConfig::Net(NetConfig::new(ON_SOCKET));
+    let receive = |rig: &Rig| {
+        let mut message = vec![0; 70_000];
+        let len = rig.host.wire.as_ref().unwrap().recv(&mut message).ok()?;
+        Some(message[..len].to_vec())
+    };
+    on_each_transport(|| {
+        let rig = Rig::live_without(config(), 1 << VIRTIO_NET_F_GUEST_TSO6);
+        assert_eq!(receive(&rig).unwrap(), [OFFLOADS_OFF]);
+        let mut rig = Rig::live(config());
+        assert_eq!(receive(&rig).unwrap(), [OFFLOADS_ON]);
+        rig.become_clone();
+        assert_eq!(receive(&rig).unwrap(), [OFFLOADS_ON]);
+
+        // The guest cannot pass a frame off as such a message.
+        rig.offer(TRANSMIT, &[Readable(vec![OFFLOADS_OFF])]);
+        let frames = Vec::from_iter((0..10).map(|seed| noise(seed, 60_000)));
+        frames.iter().for_each(|frame| _ = rig.offer(TRANSMIT, &[Readable(frame.clone())]));
+        let mut arrived = Vec::new();
+        for _ in 0..5000 {
+            rig.run();
+            arrived.extend(receive(&rig));
+            if arrived.len() == frames.len() {
+                break;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        assert!(arrived == frames);
     });
 }
 

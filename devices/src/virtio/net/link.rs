@@ -1,11 +1,11 @@
-//! What a network interface is instance into.
+//! What a network interface is plugged into.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use vm_memory::VolatileSlice;
 
-use super::{FrameStream, Tap};
+use super::{FrameSocket, Tap};
 use crate::virtio::buffers;
 
 /// The host's side of a network interface. Frames cross it with a virtio header in front.
@@ -13,8 +13,8 @@ use crate::virtio::buffers;
 pub enum Link {
     /// A tap, with no copy in between.
     Tap(Tap),
-    /// A program that does the networking, such as `passt`.
-    Stream(FrameStream),
+    /// A process that does the networking.
+    Socket(FrameSocket),
     /// Nothing: frames from the guest are dropped.
     Unplugged,
 }
@@ -27,21 +27,31 @@ impl Link {
     pub(super) fn fd(&self) -> Option<BorrowedFd<'_>> {
         match self {
             Self::Tap(tap) => Some(tap.as_fd()),
-            Self::Stream(stream) => Some(stream.as_fd()),
+            Self::Socket(socket) => Some(socket.as_fd()),
             Self::Unplugged => None,
         }
     }
 
+    /// Says which offloads the driver takes, as `TUN_F_*` flags.
+    pub(super) fn set_offloads(&mut self, offloads: u32) -> io::Result<()> {
+        match self {
+            Self::Tap(tap) => tap.set_offloads(offloads)?,
+            Self::Socket(socket) => socket.set_offloads(offloads),
+            Self::Unplugged => {}
+        }
+        Ok(())
+    }
+
     /// Whether it can take a frame now.
     pub(super) fn can_send(&mut self) -> bool {
-        if let Self::Stream(stream) = self { stream.flush() } else { true }
+        if let Self::Socket(socket) = self { socket.flush() } else { true }
     }
 
     /// As on a wire, a frame that is malformed or finds the link down is just lost.
     pub(super) fn send<'a>(&mut self, frame: impl Iterator<Item = VolatileSlice<'a>>) {
         match self {
             Self::Tap(tap) => drop(buffers::write_to(tap.as_fd(), frame)),
-            Self::Stream(stream) => stream.send(frame),
+            Self::Socket(socket) => socket.send(frame),
             Self::Unplugged => {}
         }
     }
@@ -51,10 +61,6 @@ impl Link {
         &mut self,
         slices: impl Iterator<Item = VolatileSlice<'a>>,
     ) -> io::Result<usize> {
-        match self {
-            Self::Tap(tap) => buffers::read_from(tap.as_fd(), slices),
-            Self::Stream(stream) => stream.receive(slices),
-            Self::Unplugged => Err(io::ErrorKind::WouldBlock.into()),
-        }
+        buffers::read_from(self.fd().ok_or(io::ErrorKind::WouldBlock)?, slices)
     }
 }

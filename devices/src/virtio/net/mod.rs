@@ -1,10 +1,10 @@
 //! The network device. Frames move between a tap and guest memory without a copy.
 
+pub mod frame_socket;
 mod link;
 pub mod metadata;
 mod offloads;
 mod receive_buffers;
-mod stream;
 mod tap;
 
 use std::io::ErrorKind;
@@ -18,10 +18,10 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_MAC, VIRTIO_NET_F_MRG_RXBUF, VIRTIO_NET_F_MTU};
 use vm_memory::VolatileSlice;
 
+pub use self::frame_socket::FrameSocket;
 pub use self::link::Link;
 use self::offloads::Accepted;
 use self::receive_buffers::{copy_frame, deliver, find_buffers, slices_of};
-pub use self::stream::FrameStream;
 pub use self::tap::{TAP_ATTACH_IOCTLS, TAP_IOCTLS, Tap};
 use super::buffers::Buffers;
 use super::limiter::{Limiter, SavedLimiter};
@@ -286,11 +286,9 @@ impl Backend for Net {
 
     fn activate(&mut self, features: u64, _core: CoreHandle) {
         self.accepted = Accepted::new(features, self.config.mtu);
-        if let Some(tap) = self.link.tap()
-            && let Err(error) = tap.set_offloads(self.accepted.offloads)
-        {
-            self.failures
-                .warn(format_args!("cannot set offloads on the tap {:?}: {error}", tap.name()));
+        if let Err(error) = self.link.set_offloads(self.accepted.offloads) {
+            let tap = &self.config.tap_name;
+            self.failures.warn(format_args!("cannot set offloads on the tap {tap:?}: {error}"));
         }
     }
 

@@ -15,6 +15,7 @@ use calve_home::Directory;
 use calve_protocol::control::Request;
 use calve_protocol::launch::{BootSpec, Event, LaunchSpec, SUPERVISE_FLAG, VERSION, VmSource};
 use calve_protocol::manifest::NetworkKind;
+use calve_protocol::network::{GATEWAY_V6, GUEST_V6, PREFIX_LEN_V6};
 use calve_protocol::takeover::Takeover;
 use calve_protocol::{Fd, Subnet, Text, channel, random_hex};
 
@@ -246,6 +247,11 @@ fn guest_network(subnet: Subnet, kind: NetworkKind) -> calve_agent::Network {
         prefix_len: Subnet::PREFIX_LEN,
         gateway,
         nameservers: if kind == NetworkKind::User { vec![gateway] } else { Vec::new() },
+        ipv6: (kind == NetworkKind::User).then_some(calve_agent::Ipv6Network {
+            address: GUEST_V6,
+            prefix_len: PREFIX_LEN_V6,
+            gateway: GATEWAY_V6,
+        }),
     }
 }
 

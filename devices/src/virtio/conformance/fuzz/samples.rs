@@ -4,8 +4,7 @@ use virtio_bindings::virtio_blk::*;
 
 use super::forgery;
 use super::steps::*;
-use crate::config::{DeviceConfig, NetConfig, ShareProtocol};
-use crate::virtio::conformance::kinds::ON_STREAM;
+use crate::config::{DeviceConfig, ShareProtocol};
 use crate::virtio::conformance::requests::Piece::{self, Readable, Writable};
 use crate::virtio::conformance::requests::SPARE_PAGE;
 use crate::virtio::conformance::requests::{block, vsock};
@@ -47,11 +46,10 @@ fn drive() -> Vec<Vec<u8>> {
     requests.map(|(kind, data)| offer(0, &block::request(kind, 3, data))).into()
 }
 
-fn net(config: &NetConfig) -> Vec<Vec<u8>> {
-    let prefix: &[u8] = if config.id == ON_STREAM { &[0, 0, 0x17, 0x70] } else { &[0; 12] };
+fn net() -> Vec<Vec<u8>> {
     vec![
         repeat(20, offer(0, &[Writable(4096)])),
-        send(0, &[prefix, &[0; 6000]].concat()),
+        send(0, &[0; 6012]),
         offer(1, &[Readable(metadata::arp_request(metadata::ADDRESS))]),
         vec![RUN, RECEIVE, 0, 0, 1],
     ]
@@ -104,7 +102,7 @@ pub(super) fn well_behaved() -> Vec<(Vec<u8>, Vec<usize>)> {
         let (steps, used) = match config {
             DeviceConfig::Drive(_) => (drive(), vec![7]),
             DeviceConfig::Net(config) => {
-                (net(&config), vec![2 + usize::from(config.metadata.is_some()), 3])
+                (net(), vec![2 + usize::from(config.metadata.is_some()), 3])
             }
             DeviceConfig::Vsock(_) => (sockets(), vec![9, 13, 1]),
             DeviceConfig::Balloon(_) => (balloon(), vec![2, 1, 1, 3, 1]),

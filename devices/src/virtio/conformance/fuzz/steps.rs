@@ -1,7 +1,7 @@
 //! What a script for `fuzz_virtio` is made of: a choice of device, and then steps.
 
 use crate::config::{DeviceConfig, DriveConfig, NetConfig, VsockConfig};
-use crate::virtio::conformance::kinds::ON_STREAM;
+use crate::virtio::conformance::kinds::ON_SOCKET;
 use crate::virtio::conformance::{Kind, metadata};
 
 // What the driver does.
@@ -37,7 +37,7 @@ pub(super) fn devices() -> Vec<(Kind, DeviceConfig)> {
     let others = [
         (Kind::Block, DeviceConfig::Drive(drive)),
         (Kind::Net, net("n", Some(metadata::service()))),
-        (Kind::Net, net(ON_STREAM, None)),
+        (Kind::Net, net(ON_SOCKET, None)),
         (Kind::Vsock, DeviceConfig::Vsock(vsock)),
     ];
     Kind::ALL.map(|kind| (kind, kind.config())).into_iter().chain(others).collect()

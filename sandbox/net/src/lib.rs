@@ -1,0 +1,16 @@
+//! A sandbox's user-mode network: the process that is its guest's gateway.
+//!
+//! The supervisor forks it, and it confines itself before it reads a frame. It has one thread, no
+//! files and no privileges, and shares the sandbox's cgroups. It stays in the host's network
+//! namespace, where it opens an ordinary socket for each flow that the policy allows.
+//!
+//! This crate is internal to calve and has no stable interface.
+
+mod control;
+mod egress;
+mod heap;
+mod process;
+mod readiness;
+mod stack;
+
+pub use process::NetSpec;
