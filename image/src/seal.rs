@@ -1,13 +1,13 @@
 //! Shows that the files of a cache entry are as they were published.
 //!
 //! While a file's inode, size and times are the same, it is not read. If they differ, as after the
-//! cache was copied, its checksum decides. A sandbox's checkpoints are hard links to its base, and
-//! each sets that file's ctime, so the ctime of a file with several names does not count.
+//! cache was copied, its checksum decides.
 
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
+use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
@@ -19,6 +19,9 @@ use crate::stream::BUFFER;
 
 const SEAL: &str = "seal.json";
 const PAGE: usize = ext4::BLOCK as usize;
+/// Saved states are hard links to a base, and each link that comes or goes sets its ctime. While
+/// that goes on, the file is read again only this often.
+const RELINKING_GRACE: Duration = Duration::from_secs(60);
 
 #[derive(Serialize, Deserialize)]
 struct SealedFile {
@@ -26,6 +29,8 @@ struct SealedFile {
     stat: String,
     #[serde(default)]
     stat_without_ctime: String,
+    #[serde(default)]
+    links: u64,
     checksum: u32,
 }
 
@@ -46,8 +51,8 @@ fn check(dir: &Path) -> io::Result<bool> {
     let mut is_outdated = false;
     for sealed in &mut files {
         let stat = dir.join(&sealed.name).symlink_metadata()?;
-        let is_only_linked = stat.nlink() > 1 && without_ctime(&stat) == sealed.stat_without_ctime;
-        if !is_only_linked && Key::new().stat(&stat).finish() != sealed.stat {
+        let is_excused = is_only_relinked(sealed, &stat) && is_recent(dir);
+        if !is_excused && Key::new().stat(&stat).finish() != sealed.stat {
             let found = fingerprint(dir, &sealed.name)?;
             if found.checksum != sealed.checksum {
                 return Ok(false);
@@ -60,6 +65,18 @@ fn check(dir: &Path) -> io::Result<bool> {
         let _ = renew(dir, &files);
     }
     Ok(true)
+}
+
+/// Whether a file had several names and has another number of them, and is otherwise as it was.
+fn is_only_relinked(sealed: &SealedFile, stat: &fs::Metadata) -> bool {
+    sealed.links.min(stat.nlink()) > 1
+        && sealed.links != stat.nlink()
+        && sealed.stat_without_ctime == without_ctime(stat)
+}
+
+fn is_recent(dir: &Path) -> bool {
+    let sealed = dir.join(SEAL).metadata().and_then(|seal| seal.modified());
+    sealed.is_ok_and(|time| time.elapsed().is_ok_and(|age| age < RELINKING_GRACE))
 }
 
 /// Others may be reading the seal, or renewing it too.
@@ -81,6 +98,7 @@ fn fingerprint(dir: &Path, name: &str) -> io::Result<SealedFile> {
         name: name.into(),
         stat: Key::new().stat(&stat).finish(),
         stat_without_ctime: without_ctime(&stat),
+        links: stat.nlink(),
         checksum,
     })
 }

@@ -17,7 +17,7 @@ use calve_snapshot::directory::{DirectoryReader, MEMORY, MEMORY_ARRIVING};
 use crate::directory::{self, MANIFEST, read_manifest};
 use crate::error::cannot;
 use crate::hash::Hash;
-use crate::{Entry, Error, Result, Store, seal, settings};
+use crate::{Entry, Error, Result, Store, manifest, seal, settings};
 
 /// How many snapshots are searched for the chunks of a new one.
 const RECENT: usize = 4;
@@ -182,8 +182,11 @@ fn is_usable(directory: &Path, hash: &Hash) -> bool {
         return true;
     }
     // Through a second name, such as calve 0.1 gave to a disk, a file could change under a clone.
-    let is_intact =
-        !directory::has_linked_file(directory) && directory::verify(directory, hash).is_ok();
+    // Saved states give the RAM and the disks of a sealed entry such names, and only read them.
+    let is_in_saved_state =
+        |name: String| (name == MEMORY || manifest::is_disk(&name)) && seal::exists(directory);
+    let is_intact = directory::linked_files(directory).all(is_in_saved_state)
+        && directory::verify(directory, hash).is_ok();
     if is_intact {
         seal::write(directory);
     }

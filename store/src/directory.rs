@@ -49,10 +49,12 @@ pub(crate) fn is_finished(directory: &Path) -> bool {
     directory.join(MEMORY).exists()
 }
 
-/// Whether one of its files has another name too.
-pub(crate) fn has_linked_file(directory: &Path) -> bool {
-    let mut files = fs::read_dir(directory).into_iter().flatten().flatten();
-    files.any(|file| file.metadata().is_ok_and(|it| it.is_file() && it.nlink() > 1))
+/// The names of those of its files that have another name too.
+pub(crate) fn linked_files(directory: &Path) -> impl Iterator<Item = String> {
+    let files = fs::read_dir(directory).into_iter().flatten().flatten();
+    let linked =
+        files.filter(|file| file.metadata().is_ok_and(|it| it.is_file() && it.nlink() > 1));
+    linked.map(|file| file.file_name().to_string_lossy().into())
 }
 
 pub(crate) fn read_manifest(directory: &Path) -> Result<Manifest> {

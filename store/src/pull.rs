@@ -71,7 +71,7 @@ pub(crate) fn can_resume(directory: &Path) -> io::Result<bool> {
         let handle = directory::open(directory)?;
         handle.lock()?;
         // A file with a second name is part of a published snapshot, and must not be written.
-        Ok(handle.metadata()?.nlink() > 0 && !directory::has_linked_file(directory))
+        Ok(handle.metadata()?.nlink() > 0 && directory::linked_files(directory).next().is_none())
     };
     check().or_else(|error| match error.kind() {
         io::ErrorKind::NotFound => Ok(false),

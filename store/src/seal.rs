@@ -11,13 +11,17 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use calve_memory::page_server::SOCKET;
-use calve_snapshot::directory::MEMORY;
 
 pub(crate) const SEAL: &str = "seal";
 const FIRST_LINE: &str = "calve cache entry\n";
 const TICK_PAUSE: Duration = Duration::from_millis(2);
 /// Some file systems keep times in whole seconds.
 const MAX_TICK_PAUSES: u32 = 1000;
+/// Saved states are hard links to an entry's files, and each link that comes or goes sets a ctime.
+/// While that goes on, the entry is read again only this often.
+const RELINKING_GRACE: Duration = Duration::from_secs(60);
+/// Comes between a line's other fields and its ctime, if the file has several names.
+const LINKS: &str = " links ";
 
 /// Seals the directory as it is. A failure leaves a seal that does not match.
 pub(crate) fn write(directory: &Path) {
@@ -55,19 +59,22 @@ pub(crate) fn matches(directory: &Path) -> bool {
         && sealed
             .lines()
             .zip(list.lines())
-            .all(|(old, new)| old == new || is_only_linked(directory, old, new))
+            .all(|(old, new)| old == new || is_only_relinked(old, new) && is_recent(directory))
 }
 
-/// A sandbox's checkpoints are hard links to its snapshot's RAM and disks, and each sets their ctime.
-fn is_only_linked(directory: &Path, old: &str, new: &str) -> bool {
-    let is_shared = |name: &&str| *name == MEMORY || name.ends_with(".qcow2");
-    let without_ctime = |line| str::rsplit_once(line, '(').map(|(rest, _)| rest);
-    let file = new
-        .split('"')
-        .nth(1)
-        .filter(is_shared)
-        .and_then(|name| directory.join(name).metadata().ok());
-    without_ctime(old) == without_ctime(new) && file.is_some_and(|file| file.nlink() > 1)
+/// Whether two lines are of a file that had several names and has another number of them, and differ
+/// in nothing else but the ctime.
+fn is_only_relinked(old: &str, new: &str) -> bool {
+    fn split(line: &str) -> Option<(&str, &str)> {
+        let (fields, rest) = line.rsplit_once(LINKS)?;
+        Some((fields, rest.split_once(' ')?.0))
+    }
+    split(old).zip(split(new)).is_some_and(|(old, new)| old.0 == new.0 && old.1 != new.1)
+}
+
+fn is_recent(directory: &Path) -> bool {
+    let sealed = directory.join(SEAL).metadata().and_then(|seal| seal.modified());
+    sealed.is_ok_and(|time| time.elapsed().is_ok_and(|age| age < RELINKING_GRACE))
 }
 
 /// Whether the directory was ever sealed.
@@ -93,8 +100,10 @@ fn list(directory: &Path) -> io::Result<(String, (i64, i64))> {
             let stat = entry.metadata()?;
             let (modified, changed) =
                 ((stat.mtime(), stat.mtime_nsec()), (stat.ctime(), stat.ctime_nsec()));
+            let links =
+                if stat.nlink() > 1 { format!("{LINKS}{}", stat.nlink()) } else { "".into() };
             lines.push(format!(
-                "{name:?} {} {} {modified:?} {changed:?}\n",
+                "{name:?} {} {} {modified:?}{links} {changed:?}\n",
                 stat.ino(),
                 stat.len()
             ));

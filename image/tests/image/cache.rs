@@ -102,6 +102,24 @@ fn a_changed_entry_is_made_again() {
 }
 
 #[test]
+fn links_to_a_disk_neither_spoil_it_nor_hide_a_change() {
+    let fixture = Fixture::new();
+    let data = random_bytes(7, 1 << 20);
+    let base = fixture.convert(&Tar::new().file("a", &data).end()).unwrap().base;
+    let inode = base.metadata().unwrap().ino();
+    fs::set_permissions(&base, Permissions::from_mode(0o644)).unwrap();
+    for name in ["first", "second"] {
+        fs::hard_link(&base, fixture.path(name)).unwrap();
+        assert_eq!(fixture.rootfs("archive").unwrap().base.metadata().unwrap().ino(), inode);
+    }
+    fs::remove_file(fixture.path("second")).unwrap();
+    let file = File::options().write(true).open(fixture.path("first")).unwrap();
+    let modified = file.metadata().unwrap().modified().unwrap();
+    file.write_all_at(b"wrong", 1 << 20).and_then(|()| file.set_modified(modified)).unwrap();
+    assert!(Fs::checked(&fixture.rootfs("archive").unwrap()).read("a") == data);
+}
+
+#[test]
 fn a_copy_of_the_cache_is_used() {
     let fixture = Fixture::new();
     fixture.convert(&Tar::new().file("a", [1; 9000]).end()).unwrap();

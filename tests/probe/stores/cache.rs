@@ -86,6 +86,28 @@ fn an_entry_that_was_changed_is_fetched_again() -> Result<()> {
 }
 
 #[test]
+fn checkpoints_neither_spoil_an_entry_nor_hide_a_change() -> Result<()> {
+    require!(Kvm);
+    let (workspace, sum) = workspace_with_snapshot()?;
+    let sh = |script: &str| {
+        workspace.sh(&format!("S=file://$PWD/store/x; entry=$(echo home/snapshots/*); {script}"))
+    };
+    sh("calve push snap $S; calve pull $S; calve clone $S -d --name $TAG
+        calve checkpoint $TAG a; mv store/calve-chunks aside")?;
+    assert_eq!(sh("touch $entry/state; CALVE_STORE_PATIENCE=1ms calve clone $S -- sum 16")?, sum);
+    // Further links do not have it read each time.
+    let reads =
+        sh("calve checkpoint $TAG b; strace -f -y -e trace=pread64,read calve pull $S 2>&1")?;
+    assert!(reads.contains("/seal>") && !reads.contains("/memory>"), "{reads}");
+
+    sh("mv aside store/calve-chunks; touch -r $entry/memory old
+        printf wrong | dd of=$entry/memory bs=1M seek=20 conv=notrunc; touch -r old $entry/memory
+        touch -d '2 minutes ago' $entry/seal")?;
+    assert_eq!(sh("calve clone $S -- sum 16")?, sum);
+    sh("calve pull $S; calve verify $entry; calve rm $TAG").map(drop)
+}
+
+#[test]
 fn verify_reads_the_cached_copy_and_the_store() -> Result<()> {
     require!(Kvm);
     let (workspace, _) = workspace_with_snapshot()?;
