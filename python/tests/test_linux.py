@@ -98,6 +98,12 @@ def test_a_written_file_is_the_users_in_the_working_directory() -> None:
         with pytest.raises(CalveError, match="not the name of a file"):
             sandbox.write_bytes("src/", b"")
 
+        sandbox.exec(["sync"])
+        sandbox.spawn(["sh", "-c", "sleep 1; poweroff -f"], user="0")
+        assert sandbox.wait()["state"] == "stopped"
+        sandbox.start(["cat", "/work/src/main.sh"])
+        assert b"".join(sandbox.follow_logs()) == b"new"
+
 
 def test_files_processes_and_cancellation() -> None:
     with Sandbox.create(rootfs="root", memory_mib=128) as sandbox:

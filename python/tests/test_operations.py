@@ -110,3 +110,30 @@ def test_a_sandbox_is_suspended_and_rolled_back(snapshot: Path) -> None:
         sandbox.delete_checkpoint("before")
         with pytest.raises(calve.CheckpointNotFoundError):
             sandbox.rollback("before")
+
+
+def test_a_sandbox_moves_through_a_store(snapshot: Path, tmp_path: Path) -> None:
+    url = f"file://{tmp_path}/store/moved"
+    (tmp_path / "store").mkdir()
+    with Sandbox.clone(snapshot) as sandbox:
+        sandbox.exec(["stamp", "1", "7"])
+        before = sandbox.exec(["sum", "1"])
+        sandbox.suspend(to=url)
+        assert (sandbox.info() or {})["state"] == "suspended"
+    with Sandbox.resume_from(url, name="moved", labels={"a": "b"}) as sandbox:
+        assert sandbox.exec(["sum", "1"]) == before
+        assert [it.name for it in Sandbox.list(labels={"a": "b"})] == ["moved"]
+    with pytest.raises(calve.TransferError):
+        Sandbox.resume_from(f"{url}-absent")
+
+
+def test_a_log_is_followed_until_the_sandbox_stops(snapshot: Path) -> None:
+    with Sandbox.clone(snapshot) as sandbox, sandbox.follow_logs(console=True) as log:
+        sandbox.exec(["out", "0x3f8", "0x7e"])
+        assert b"~" in next(log)
+        sandbox.exec(["poweroff"])
+        rest = b"".join(log)
+        assert rest
+        assert sandbox.logs(console=True).endswith(rest)
+        with pytest.raises(calve.InvalidArgumentError, match="left no disk"):
+            sandbox.start()

@@ -27,6 +27,7 @@ from calve._options import (
 from calve._output import OnOutput, OutputStream, Result, collect, open_output
 from calve._process import AsyncProcess, Process
 from calve._steps import Operations, Steps, awaitable, blocking, run_blocking, run_in_loop
+from calve._stream import Stream, open_call
 
 ProcessT = TypeVar("ProcessT")
 GroupT = TypeVar("GroupT")
@@ -199,13 +200,20 @@ class BaseSandbox(Operations, Generic[ProcessT, GroupT]):
             "snapshot", output=folder, parent=parent, when_ready=when_ready, timeout=timeout
         )
 
-    def _suspend(self) -> Steps[None]:
-        """Saves the sandbox and ends its VM. Any use of its guest resumes it."""
-        yield from self._ask("suspend")
+    def _suspend(self, *, to: str | None = None) -> Steps[None]:
+        """Saves the sandbox and ends its VM. Any use of its guest resumes it.
+
+        With a store's URL as `to`, it is also pushed there, for `resume_from` on any host.
+        """
+        yield from self._ask("suspend", to=to)
 
     def _resume(self) -> Steps[None]:
         """Lets a suspended sandbox go on."""
         yield from self._ask("resume")
+
+    def _start(self, command: Sequence[str] = ()) -> Steps[None]:
+        """Boots a sandbox that has stopped, on its own disk, with `command` as its main process."""
+        yield from ask((yield from self._words("start")) + command_arguments(command))
 
     def _checkpoint(self, tag: str) -> Steps[dict[str, Any]]:
         """Saves this instant to roll back to, and returns its object in `checkpoints`."""
@@ -239,9 +247,15 @@ class BaseSandbox(Operations, Generic[ProcessT, GroupT]):
         """Reads a regular file in the sandbox."""
         return (yield from download((yield from self._words("read-file", guest=guest))))
 
-    def _logs(self) -> Steps[bytes]:
-        """The output of the sandbox's main process so far."""
-        return (yield from download((yield from self._words("logs"))))
+    def _logs(self, *, console: bool = False) -> Steps[bytes]:
+        """The output so far of the sandbox's main process, or of its kernel's `console`."""
+        return (yield from download((yield from self._words("logs", console=console))))
+
+    def _follow_logs(self, *, console: bool = False) -> Steps[Stream[bytes]]:
+        """The same, and then what follows until that process ends or the sandbox stops."""
+        words = yield from self._words("logs", console=console, follow=True)
+        call, _ = yield from open_call(words)
+        return Stream(call, lambda _, data: data)
 
     def _info(self) -> Steps[dict[str, Any] | None]:
         """The sandbox's object in `calve ps --json`, or None once it is gone."""
@@ -320,6 +334,15 @@ class _Factory(Generic[SandboxT]):
         [started] = yield from _start_clones(given, input, detach)
         return self.handle(started[0], started[1])
 
+    def resume_from(
+        self, url: str, *, detach: bool = False, **options: Unpack[SandboxOptions]
+    ) -> Steps[SandboxT]:
+        """Lets a sandbox go on from where `suspend` pushed it. Give its ports and shares again."""
+        given = flags(snapshot=snapshot_source(url), resume=True)
+        given += option_flags(SandboxOptions, options, escapes_number=True)
+        [started] = yield from _start_clones(given, None, detach)
+        return self.handle(started[0], started[1])
+
     def connect(self, name: str) -> Steps[SandboxT]:
         """The sandbox that has this name at present, or else `SandboxNotFoundError`."""
         found: BaseSandbox[None, None] = BaseSandbox(name)
@@ -370,6 +393,7 @@ class Sandbox(_Blocking):
 
     create = staticmethod(blocking(_blocking_factory.create))
     clone = staticmethod(blocking(_blocking_factory.clone))
+    resume_from = staticmethod(blocking(_blocking_factory.resume_from))
     connect = staticmethod(blocking(_blocking_factory.connect))
     list = staticmethod(blocking(_blocking_factory.list))
     fork = blocking(_Blocking._fork)
@@ -381,6 +405,7 @@ class Sandbox(_Blocking):
     snapshot = blocking(_Blocking._snapshot)
     suspend = blocking(_Blocking._suspend)
     resume = blocking(_Blocking._resume)
+    start = blocking(_Blocking._start)
     checkpoint = blocking(_Blocking._checkpoint)
     rollback = blocking(_Blocking._rollback)
     checkpoints = blocking(_Blocking._checkpoints)
@@ -390,6 +415,7 @@ class Sandbox(_Blocking):
     write_bytes = blocking(_Blocking._write_bytes)
     read_bytes = blocking(_Blocking._read_bytes)
     logs = blocking(_Blocking._logs)
+    follow_logs = blocking(_Blocking._follow_logs)
     info = blocking(_Blocking._info)
     stats = blocking(_Blocking._stats)
     update = blocking(_Blocking._update)
@@ -417,6 +443,7 @@ class AsyncSandbox(_Async):
 
     create = staticmethod(awaitable(_async_factory.create))
     clone = staticmethod(awaitable(_async_factory.clone))
+    resume_from = staticmethod(awaitable(_async_factory.resume_from))
     connect = staticmethod(awaitable(_async_factory.connect))
     list = staticmethod(awaitable(_async_factory.list))
     fork = awaitable(_Async._fork)
@@ -428,6 +455,7 @@ class AsyncSandbox(_Async):
     snapshot = awaitable(_Async._snapshot)
     suspend = awaitable(_Async._suspend)
     resume = awaitable(_Async._resume)
+    start = awaitable(_Async._start)
     checkpoint = awaitable(_Async._checkpoint)
     rollback = awaitable(_Async._rollback)
     checkpoints = awaitable(_Async._checkpoints)
@@ -437,6 +465,7 @@ class AsyncSandbox(_Async):
     write_bytes = awaitable(_Async._write_bytes)
     read_bytes = awaitable(_Async._read_bytes)
     logs = awaitable(_Async._logs)
+    follow_logs = awaitable(_Async._follow_logs)
     info = awaitable(_Async._info)
     stats = awaitable(_Async._stats)
     update = awaitable(_Async._update)

@@ -112,14 +112,14 @@ impl Call {
     }
 }
 
-/// Each write is an event `data`.
+/// Each write is an event `data`. A flush fails if the call has been cancelled.
 impl Write for &Call {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.send(json!("data"), bytes).map(|()| bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+        self.check_cancelled().map_err(io::Error::other)
     }
 }
 

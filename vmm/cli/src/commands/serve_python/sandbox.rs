@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use calve_sandbox::{Log, Sandbox, Update};
 use calve_store::units::parse_duration;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::call::Call;
 use super::{files, processes};
@@ -35,7 +35,12 @@ pub(super) struct Tag {
 pub(super) enum Operation {
     Info,
     Remove,
-    Logs,
+    Logs {
+        #[arg(long)]
+        console: bool,
+        #[arg(long)]
+        follow: bool,
+    },
     Stats {
         #[arg(long)]
         guest: bool,
@@ -66,8 +71,14 @@ pub(super) enum Operation {
         #[arg(long, value_parser = parse_duration)]
         timeout: Option<Duration>,
     },
-    Suspend,
+    Suspend {
+        #[arg(long)]
+        to: Option<String>,
+    },
     Resume,
+    Start {
+        argv: Vec<OsString>,
+    },
     Checkpoint(Tag),
     Rollback(Tag),
     DeleteCheckpoint(Tag),
@@ -93,7 +104,15 @@ impl Operation {
         match self {
             Self::Info => return Ok(describe::to_json(&sandbox.info())),
             Self::Remove => sandbox.remove()?,
-            Self::Logs => call.write_all(&sandbox.log(Log::Output)?)?,
+            Self::Logs { console, follow } => {
+                let log = if *console { Log::Console } else { Log::Output };
+                if *follow {
+                    call.send(json!("open"), &[])?;
+                    sandbox.follow_log(log, &mut call)?;
+                } else {
+                    call.write_all(&sandbox.log(log)?)?;
+                }
+            }
             Self::Stats { guest } => return stats::of_one(&sandbox, *guest),
             Self::Update { ttl, remove_label, limits } => {
                 let mut update = remove_label.iter().fold(Update::new(), Update::remove_label);
@@ -120,7 +139,9 @@ impl Operation {
                 saved.warnings.iter().for_each(report);
                 snapshot::explain_long_pause(&saved);
             }
-            Self::Suspend => sandbox.suspend()?,
+            Self::Suspend { to: None } => sandbox.suspend()?,
+            Self::Suspend { to: Some(url) } => sandbox.suspend_to(url, |_| {})?,
+            Self::Start { argv } => sandbox.boot(argv)?,
             Self::Resume => sandbox.resume()?,
             Self::Checkpoint(Tag { tag }) => {
                 return Ok(checkpoint::to_json(&sandbox.checkpoint(tag)?));

@@ -127,6 +127,9 @@ impl CloneFlags {
 pub(super) struct Clones {
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=10_000))]
     count: u32,
+    /// Its guest goes on as the sandbox that was suspended.
+    #[arg(long)]
+    resume: bool,
     #[command(flatten)]
     flags: CloneFlags,
 }
@@ -134,11 +137,14 @@ pub(super) struct Clones {
 impl Clones {
     /// Until they are handed over, an error drops the clones, which removes them.
     pub(super) fn run(&self, call: &Call) -> Result<Value> {
-        let Self { count, flags } = self;
+        let Self { count, resume, flags } = self;
         if *count > 1 && flags.sandbox.name.as_ref().is_some_and(|name| !name.contains("{i}")) {
             return Err(Error::Config("name needs {i} in it to name several clones".into()).into());
         }
-        let builder = flags.builder(call, &[], false)?;
+        let mut builder = flags.builder(call, &[], false)?;
+        if *resume {
+            builder = builder.resume();
+        }
         let start = &|number| -> Result<Sandbox> { Ok(flags.numbered(&builder, number)?.start()?) };
         let mut clones = vec![start(0)?];
         // More at once would only slow each other down.
