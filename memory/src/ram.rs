@@ -2,14 +2,18 @@
 
 #![allow(unsafe_code)]
 
-use std::io;
+use std::fs::File;
+use std::io::{self, IoSliceMut};
 use std::ops::Range;
-use std::sync::Arc;
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use calve_snapshot::memory::{
-    HUGE_PAGE_PAGES, Image, PAGE_SIZE, PageSet, Pages, chunks, is_on_tmpfs, len_of, offset_of,
+    Extent, HUGE_PAGE_PAGES, Image, PAGE_SIZE, PageSet, Pages, chunks, is_on_tmpfs, len_of,
+    offset_of,
 };
 use calve_snapshot::{During, Error, HugePages, Result};
+use rustix::io::{Errno, ReadWriteFlags, preadv2};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use vm_memory::{
     FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion,
@@ -26,6 +30,9 @@ pub(crate) const HUGE_PAGE_SIZE: usize = HUGE_PAGE_PAGES as usize * PAGE_SIZE;
 pub(crate) const OVERLAY: MapFlags =
     MapFlags::PRIVATE.union(MapFlags::FIXED).union(MapFlags::NORESERVE);
 
+/// A mapping costs about as much to make and to remove as it does to copy this many pages.
+const SHORT_EXTENT_PAGES: u64 = 4;
+
 /// What RAM holds until it is written.
 #[derive(Clone, Debug)]
 pub enum Backing {
@@ -33,6 +40,8 @@ pub enum Backing {
     Zeros,
     /// A snapshot, whose pages it shares.
     Image(Image),
+    /// A snapshot that nothing else maps, so that its diffs' shortest runs can be copied instead.
+    OwnImage(Image),
     /// Whatever another process supplies on first use.
     External,
 }
@@ -40,7 +49,7 @@ pub enum Backing {
 impl Backing {
     /// The snapshot's image, if that is what it is.
     pub fn image(&self) -> Option<&Image> {
-        if let Self::Image(image) = self { Some(image) } else { None }
+        if let Self::Image(image) | Self::OwnImage(image) = self { Some(image) } else { None }
     }
 }
 
@@ -50,6 +59,8 @@ pub struct Ram {
     memory: GuestMemoryMmap,
     pub(crate) backing: Backing,
     holes: Arc<Holes>,
+    /// The pages that were read in and not mapped. If one is freed, it loses the backing's bytes.
+    copied: Arc<Mutex<PageSet>>,
     is_hugetlb: bool,
     pub(crate) page_map: Arc<PageMap>,
     pub(crate) download: Arc<Download>,
@@ -78,8 +89,9 @@ impl Ram {
         let operation = || format!("map {} MiB of guest memory{pool}", size >> 20);
         let memory = map_regions(regions, image, is_hugetlb).during(operation)?;
         let holes = Arc::new(Holes::of(image));
-        let ram = Self { memory, backing, holes, is_hugetlb, page_map, download: Arc::default() };
-        ram.map_diffs_and_holes().during(operation)?;
+        let (copied, download) = Default::default();
+        let ram = Self { memory, backing, holes, copied, is_hugetlb, page_map, download };
+        ram.fill_in_diffs().during(operation)?;
         // For a file on a disk, this has a fault read and cache whole huge pages. What the guest
         // writes there is still copied a page at a time.
         let is_on_disk = |image: &Image| !image.files().iter().any(|file| is_on_tmpfs(file));
@@ -89,9 +101,41 @@ impl Ram {
         Ok(ram)
     }
 
+    fn fill_in_diffs(&self) -> io::Result<()> {
+        let image = match &self.backing {
+            Backing::Zeros | Backing::External => return Ok(()),
+            Backing::Image(image) => return self.map_diffs_and_holes(image),
+            Backing::OwnImage(image) => image,
+        };
+        let (long, short) = image.split_off_short(SHORT_EXTENT_PAGES);
+        self.map_diffs_and_holes(&long)?;
+        for Extent { pages, file } in short {
+            for (pages, address) in self.spans(pages) {
+                // SAFETY: The span lies in a live mapping, and nothing uses this RAM yet.
+                let bytes = unsafe { std::slice::from_raw_parts_mut(address, len_of(&pages)) };
+                if read_if_cached(&image.files()[file], bytes, offset_of(pages.start))? {
+                    self.note_copied(pages);
+                } else {
+                    // SAFETY: Nothing has seen what this replaces.
+                    unsafe { self.overlay(pages, file) }?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn note_copied(&self, pages: Pages) {
+        self.copied.lock().unwrap_or_else(PoisonError::into_inner).insert(pages);
+    }
+
+    /// Those of the `freed` pages that may not have gone back to what the backing holds.
+    pub fn changed_by_freeing(&self, freed: &PageSet) -> PageSet {
+        self.copied.lock().unwrap_or_else(PoisonError::into_inner).intersection(freed)
+    }
+
     /// Maps the pages of diffs, and any holes, over the flat file.
-    fn map_diffs_and_holes(&self) -> io::Result<()> {
-        for (pages, file) in self.image().iter().flat_map(|image| image.pieces(0..self.pages())) {
+    fn map_diffs_and_holes(&self, image: &Image) -> io::Result<()> {
+        for (pages, file) in image.pieces(0..self.pages()) {
             for part in self.holes.split(pages, file)? {
                 if file != 0 || matches!(part, Part::Hole(_)) {
                     // SAFETY: Nothing uses this RAM yet.
@@ -238,6 +282,16 @@ impl Ram {
             // SAFETY: The span lies in a live mapping, whose content stays as it is.
             let _ = unsafe { mm::madvise(address.cast(), len_of(&pages), advice) };
         }
+    }
+}
+
+/// Fills `bytes`, unless that would wait for a disk, and returns whether it did.
+fn read_if_cached(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<bool> {
+    match preadv2(file, &mut [IoSliceMut::new(bytes)], offset, ReadWriteFlags::NOWAIT) {
+        Ok(count) => Ok(count == bytes.len()),
+        // A tmpfs has no need of the flag.
+        Err(Errno::OPNOTSUPP) => file.read_exact_at(bytes, offset).map(|()| true),
+        Err(_) => Ok(false),
     }
 }
 

@@ -17,7 +17,10 @@ const REGIONS: [Range<u64>; 2] = [0..9 * MIB, 64 * MIB..67 * MIB];
 const PAGES: u64 = 12 * 256;
 
 fn map(image: Option<Image>) -> Ram {
-    let backing = image.map_or(Backing::Zeros, Backing::Image);
+    map_over(image.map_or(Backing::Zeros, Backing::Image))
+}
+
+fn map_over(backing: Backing) -> Ram {
     Ram::map(&REGIONS, backing, HugePages::None, Arc::new(PageMap::open())).unwrap()
 }
 
@@ -84,7 +87,8 @@ fn full_images_and_diffs_written_with_pre_copy_match_a_model() {
     // A disk that discards can take seconds to drop a file with so many holes.
     let new_file = || File::from(memfd_create("image", MemfdFlags::CLOEXEC).unwrap());
     for generation in 0..12 {
-        let (ram, file) = (map(image.clone()), new_file());
+        let kind = if generation % 3 == 0 { Backing::OwnImage } else { Backing::Image };
+        let (ram, file) = (map_over(image.clone().map_or(Backing::Zeros, kind)), new_file());
         let parent = image.filter(|_| generation % 4 != 0);
         scribble(&ram, &mut model, &mut random, 2500);
         let mut writer = ImageWriter::new(&ram, &file, parent.as_ref(), false).unwrap();
@@ -109,6 +113,42 @@ fn full_images_and_diffs_written_with_pre_copy_match_a_model() {
         assert_holds(&flat, &model);
         image = Some(new);
     }
+}
+
+/// An image in which the last byte of each of `pages` is `value`, over any `parent`.
+fn image_with(parent: Option<&Image>, pages: impl Iterator<Item = u64>, value: u8) -> Image {
+    let (ram, file) = (map(parent.cloned()), tempfile::tempfile().unwrap());
+    pages.for_each(|page| ram.memory().write_obj(value, last_byte_of(page)).unwrap());
+    let mut writer = ImageWriter::new(&ram, &file, parent, false).unwrap();
+    writer.write_all(false).unwrap();
+    let runs = writer.finish(Remainder::default(), &PageSet::default()).unwrap();
+    match parent {
+        Some(parent) => parent.clone().with_diff(file, &runs),
+        None => Image::flat(file),
+    }
+}
+
+#[test]
+fn freed_pages_are_not_stored_unless_they_have_been_written_since() {
+    let base = image_with(None, 0..10, 1);
+    let checkpoint = image_with(Some(&base), 0..10, 2);
+    // Freeing a page of a clone of `base` leaves it just as if it had never been written.
+    let (ram, file) = (map(Some(base)), tempfile::tempfile().unwrap());
+    ram.memory().write_obj(3_u8, last_byte_of(4)).unwrap();
+    let mut writer = ImageWriter::new(&ram, &file, Some(&checkpoint), false).unwrap();
+    writer.leave_out(std::iter::once(0..9).collect());
+    writer.write_all(false).unwrap();
+    assert_eq!(writer.finish(Remainder::default(), &PageSet::default()).unwrap(), [4..5, 9..10]);
+}
+
+#[test]
+fn only_the_short_runs_of_an_image_that_is_not_shared_are_copied() {
+    let diff = image_with(Some(&image_with(None, 0..20, 1)), (2..6).chain(10..15), 2);
+    assert_eq!(map(Some(diff.clone())).dirty_pages().unwrap().count(), 0);
+    let ram = map_over(Backing::OwnImage(diff));
+    assert!(ram.dirty_pages().unwrap().runs().into_iter().flatten().eq(2..6));
+    let byte = |page| ram.memory().read_obj::<u8>(last_byte_of(page)).unwrap();
+    assert_eq!([1, 2, 5, 6, 10, 14, 15].map(byte), [1, 2, 2, 1, 2, 2, 1]);
 }
 
 #[test]

@@ -24,6 +24,7 @@ pub struct ImageWriter<'a> {
     output: ImageFile<'a>,
     /// The pages that the file holds. In a diff, the others are the parent's.
     listed: PageSet,
+    freed: PageSet,
     buffer: MappedBuffer,
 }
 
@@ -44,7 +45,14 @@ impl<'a> ImageWriter<'a> {
         if parent.is_none() {
             output = output.storing_dense_chunks_whole();
         }
-        Ok(Self { ram, parent, output, listed: PageSet::default(), buffer: chunk_buffer() })
+        let (listed, freed) = Default::default();
+        Ok(Self { ram, parent, output, listed, freed, buffer: chunk_buffer() })
+    }
+
+    /// Names pages that the guest has given back. Those that it has not written since are not
+    /// stored, so the image has its parent's bytes there, or zeros.
+    pub fn leave_out(&mut self, freed: PageSet) {
+        self.freed = freed;
     }
 
     /// The first pass. Clean pages are not touched: they are zero, or are read from the files that
@@ -98,7 +106,7 @@ impl<'a> ImageWriter<'a> {
 
         let mut selected = vec![false; count];
         for (index, page) in chunk.clone().enumerate() {
-            let differs = (is_dirty[index] || !skips_clean)
+            let differs = (is_dirty[index] || !skips_clean && !self.freed.contains(page))
                 && content(&self.buffer, &has_data, index)
                     != content(parent_buffer, &parent_has_data, index);
             if differs {

@@ -69,6 +69,11 @@ fn finish_worker(workspace: &Workspace, start: &str, input: &str, mark: &str) ->
 
 fn check_release(workspace: &Workspace, version: &str) -> Result<()> {
     assert_eq!(workspace.info("kept")?["state"], "running");
+    if version == "0.1.0" {
+        for command in ["suspend kept", "checkpoint kept tag"] {
+            assert_mentions(&workspace.refusal(&format!("calve {command}"))?, &["cannot do that"]);
+        }
+    }
     exercise(workspace, "kept")?;
     finish_worker(workspace, "fork kept", "forked", "diff")?;
     workspace.sh("calve snapshot kept -o later --parent diff; calve rm kept")?;
@@ -90,6 +95,12 @@ fn check_release(workspace: &Workspace, version: &str) -> Result<()> {
     assert_eq!(warnings.contains("share their random state"), version == "0.1.0", "{warnings}");
     assert_eq!(workspace.await_exit("new")?["exit_code"], 0);
     assert_eq!(workspace.sh("calve logs new")?, "new second diff");
+    if version == "0.1.0" {
+        for command in ["suspend new", "checkpoint new tag"] {
+            let refusal = workspace.refusal(&format!("calve {command}"))?;
+            assert_mentions(&refusal, &["too old", "0.1.0"]);
+        }
+    }
     exercise(workspace, "new")?;
     let read = "-- sh -c 'cat /srv/mark; cmp /srv/tree/noise /s/new'";
     assert_eq!(workspace.sh(&format!("calve fork new {read}"))?, "diff");

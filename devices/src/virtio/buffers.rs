@@ -91,6 +91,15 @@ impl Buffers {
     pub(super) fn discard(&self) {
         self.pieces.iter().for_each(|&(address, len)| self.memory.discard(address, len));
     }
+
+    /// The same for memory whose content the guest will never look at, and returns its length. The
+    /// pieces are forgotten, so they stay out of the dirty log and no snapshot copies them again.
+    pub(super) fn free(&mut self) -> usize {
+        for (address, len) in self.pieces.drain(..) {
+            self.memory.free(address, len);
+        }
+        std::mem::take(&mut self.len)
+    }
 }
 
 /// Reads from an fd straight into `slices`.

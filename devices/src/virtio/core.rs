@@ -137,6 +137,12 @@ impl Virtio {
         self.memory.take_dirty_pages()
     }
 
+    /// The pages that the guest has given back through it. What one holds does not matter, unless it
+    /// has been written since.
+    pub fn freed_pages(&self) -> PageSet {
+        self.memory.freed_pages()
+    }
+
     /// Calls `change` on the backend, if this is a drive.
     pub fn with_block<T>(&self, change: impl FnOnce(&mut Block) -> T) -> Option<T> {
         self.change(|backend| {

@@ -12,11 +12,13 @@ use crate::lock;
 pub(super) struct Memory {
     pub(super) ram: GuestMemoryMmap,
     dirty: Mutex<Option<PageSet>>,
+    /// Every page that has been freed. The guest may have used it again since.
+    freed: Mutex<PageSet>,
 }
 
 impl Memory {
     pub(super) fn new(ram: GuestMemoryMmap) -> Self {
-        Self { ram, dirty: Mutex::new(None) }
+        Self { ram, dirty: Mutex::new(None), freed: Mutex::default() }
     }
 
     pub(super) fn set_dirty_logging(&self, is_on: bool) {
@@ -25,6 +27,10 @@ impl Memory {
 
     pub(super) fn take_dirty_pages(&self) -> PageSet {
         lock(&self.dirty).as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    pub(super) fn freed_pages(&self) -> PageSet {
+        lock(&self.freed).clone()
     }
 
     /// Call this after the ranges have changed: pre-copy may read them as soon as they are logged.
@@ -36,10 +42,16 @@ impl Memory {
         }
     }
 
+    /// As [`Self::free`], and logs the range as dirty.
+    pub(super) fn discard(&self, address: GuestAddress, len: usize) {
+        self.free(address, len);
+        self.mark_dirty(&[(address, len)]);
+    }
+
     /// Frees the whole pages in a range. The guest next finds zeros there or, in a restored
     /// machine, perhaps the snapshot's bytes. No mapping is split.
     #[allow(unsafe_code)]
-    pub(super) fn discard(&self, address: GuestAddress, len: usize) {
+    pub(super) fn free(&self, address: GuestAddress, len: usize) {
         let Ok(slice) = self.ram.get_slice(address, len) else { return };
         let start = slice.ptr_guard_mut().as_ptr();
         let skipped = start.align_offset(PAGE_SIZE);
@@ -47,7 +59,8 @@ impl Memory {
         if whole_pages > 0 {
             // SAFETY: The range lies in guest RAM, which may change at any time anyway.
             unsafe { libc::madvise(start.add(skipped).cast(), whole_pages, libc::MADV_DONTNEED) };
-            self.mark_dirty(&[(address, len)]);
+            let first = GuestAddress(address.0 + skipped as u64);
+            lock(&self.freed).insert(pages_at(&self.ram, first, whole_pages));
         }
     }
 }

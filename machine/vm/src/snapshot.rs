@@ -80,6 +80,11 @@ impl Snapshot {
         Self::read(state, Backing::Image(image), None)
     }
 
+    /// The same for an `image` that no other machine maps, which is restored sooner for that.
+    pub fn from_own_image(state: &File, image: Image) -> Result<Self> {
+        Self::read(state, Backing::OwnImage(image), None)
+    }
+
     /// Reads a state file, for RAM that another process supplies through userfaultfd.
     pub fn from_supplier(state: &File, supplier: PageSupplier) -> Result<Self> {
         Self::read(state, Backing::External, Some(supplier))

@@ -42,6 +42,7 @@ pub(super) fn copy_dense(ram: &Ram, image: &Image, written: &[Pages]) -> io::Res
             let target = &mut bytes[len_of(&(pages.start..piece.start))..][..len_of(&piece)];
             image.files()[file].read_exact_at(target, offset_of(piece.start))?;
         }
+        ram.note_copied(pages);
         copied.push(number);
     }
     Ok(copied)

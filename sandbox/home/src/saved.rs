@@ -33,6 +33,8 @@ const HELD: &str = "held";
 const DESCRIPTION: &str = "saved.json";
 const STATE: &str = "state";
 const OVERLAY: &str = "overlay";
+/// A suspended state has this empty file until its guest has run again.
+const UNUSED: &str = "unused";
 
 /// Which of a sandbox's saved states is meant.
 #[derive(Clone, Copy, Debug)]
@@ -105,7 +107,12 @@ struct Stored {
     trailers: Vec<Vec<u8>>,
     extents: Vec<Extent>,
     disk_files: usize,
+    /// Tells the file [`UNUSED`] from a copy of it.
+    unused: Option<FileIdentity>,
 }
+
+/// An inode and its ctime.
+type FileIdentity = (u64, i64, i64);
 
 /// The start of that, which is all that a listing needs.
 #[derive(Deserialize)]
@@ -123,6 +130,20 @@ pub struct SavedState {
     pub layers: Layers,
     /// Its vCPUs and devices or, if it has no RAM, the writable top of its disk.
     pub top: Fd,
+    /// Only a suspended state has it, unless it is a copy or has been resumed before.
+    pub first_use: Option<FirstUse>,
+}
+
+/// The right to resume a state with the random state that its programs had. It exists once.
+#[derive(Debug)]
+pub struct FirstUse(File);
+
+impl FirstUse {
+    /// Call it before the guest's programs run. A power cut can bring the state back, but not this.
+    pub fn spend(self) -> Result<()> {
+        let removed = rustix::fs::unlinkat(&self.0, UNUSED, AtFlags::empty()).map_err(Into::into);
+        removed.and_then(|()| self.0.sync_all()).during(|| "mark the suspended state as used")
+    }
 }
 
 /// The directory that holds one sandbox's saved states.
@@ -200,7 +221,8 @@ impl SavedStates {
                 self.0.path.join(name)
             )));
         }
-        let Some(Stored { description, trailers, extents, disk_files, .. }) = self.read(&name)?
+        let Some(Stored { description, trailers, extents, disk_files, unused, .. }) =
+            self.read(&name)?
         else {
             return Ok(None);
         };
@@ -227,7 +249,11 @@ impl SavedStates {
         let top = open(if files.is_empty() { OVERLAY } else { STATE })?;
         let memory = (!files.is_empty()).then_some(MemoryFds { files, extents });
         let disk = (0..disk_files).map(|index| open(&disk_name(index))).collect::<Result<_>>()?;
-        Ok(Some(SavedState { description, layers: Layers { memory, disk }, top }))
+        let mut first_use = None;
+        if unused.is_some() && unused == identity(&self.file(&name).join(UNUSED)).ok() {
+            first_use = Some(FirstUse(File::open(self.file(&name)).during(|| self.reading())?));
+        }
+        Ok(Some(SavedState { description, layers: Layers { memory, disk }, top, first_use }))
     }
 
     fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
@@ -396,6 +422,13 @@ impl Draft<'_> {
                 file.sync_all()?;
                 stored_bytes += file.metadata()?.blocks() * 512;
             }
+            let unused = match place {
+                Place::Suspended => {
+                    self.create(UNUSED)?;
+                    Some(identity(&self.path.join(UNUSED))?)
+                }
+                Place::Checkpoint(_) | Place::Stopped => None,
+            };
             let stored = Stored {
                 version: VERSION,
                 summary: Summary { created: SystemTime::now(), stored_bytes },
@@ -403,6 +436,7 @@ impl Draft<'_> {
                 trailers,
                 extents: layers.memory.iter().flat_map(|it| it.extents.clone()).collect(),
                 disk_files: layers.disk.len(),
+                unused,
             };
             let mut file = self.create(DESCRIPTION)?;
             file.write_all(&serde_json::to_vec(&stored)?)?;
@@ -441,6 +475,10 @@ fn trailer(memory: &File, manifest: &Manifest) -> io::Result<Vec<u8>> {
     let mut bytes = [0; 64];
     let len = memory.read_at(&mut bytes, manifest.memory_mib << 20)?;
     Ok(bytes[..len].into())
+}
+
+fn identity(path: &Path) -> io::Result<FileIdentity> {
+    path.metadata().map(|it| (it.ino(), it.ctime(), it.ctime_nsec()))
 }
 
 fn link(file: &File, path: &Path) -> io::Result<()> {

@@ -106,6 +106,8 @@ pub struct RestoreSpec {
     pub working_sets: WorkingSetSpec,
     /// Whether it is for a pool, and so waits for a [`Claim`] before its guest runs.
     pub is_pooled: bool,
+    /// Whether it is one of the sandbox's own saved states, which no other VM maps.
+    pub is_saved_state: bool,
     /// The snapshot's directory in the cache, if its RAM is still arriving from a store.
     pub streamed_from: Option<Text>,
 }

@@ -86,7 +86,8 @@ fn boot_config(manifest: &Manifest, spec: BootSpec) -> Result<BootConfig> {
 
 fn open_snapshot(spec: RestoreSpec, stream: Option<Stream>) -> Result<Snapshot> {
     let image = spec.snapshot.memory.into_image()?;
-    let mut snapshot = Snapshot::from_image(spec.snapshot.state.file(), image)?;
+    let read = if spec.is_saved_state { Snapshot::from_own_image } else { Snapshot::from_image };
+    let mut snapshot = read(spec.snapshot.state.file(), image)?;
     if let Some(stream) = stream {
         snapshot.stream(stream);
     }

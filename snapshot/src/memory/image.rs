@@ -71,6 +71,13 @@ impl Image {
         Self { files: self.files, extents, known: Arc::default() }
     }
 
+    /// This image without its extents of at most `pages` pages, and those extents.
+    pub fn split_off_short(&self, pages: u64) -> (Self, Vec<Extent>) {
+        let is_long = |extent: &Extent| extent.pages.end - extent.pages.start > pages;
+        let (extents, short) = self.extents.iter().cloned().partition(is_long);
+        (Self { files: self.files.clone(), extents, known: self.known.clone() }, short)
+    }
+
     /// The flat file, and then the diffs.
     pub fn files(&self) -> &[Arc<File>] {
         &self.files

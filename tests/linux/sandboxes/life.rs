@@ -173,6 +173,39 @@ fn a_server_and_a_writer_match_a_model_at_every_step() -> Result<()> {
     })
 }
 
+/// Keeps a file of its share open, and adds a number of a seeded sequence to it when it is asked.
+const DRAWER: &str = r#"
+import random
+random.seed(1)
+draws = open("/s/draws", "a", buffering=1)
+while True:
+    open("/srv/ask").read()
+    print(random.getrandbits(32), file=draws)
+    open("/srv/done", "w").close()
+"#;
+
+#[test]
+fn a_share_outlasts_a_suspend_and_random_state_only_the_first_resume() -> Result<()> {
+    require!(StandardKvm, Python);
+    let workspace = workspace()?;
+    workspace.scratch.file("drawer.py", DRAWER)?;
+    let draw = "calve exec a -- sh -c ': >/srv/ask; cat /srv/done'; tail -1 share/draws";
+    workspace.sh(r#"mkdir share; calve run -d --name a --rootfs py --mem 128M --share share:/s
+        calve exec a -- mkfifo /srv/ask /srv/done; calve exec -d a -- python3 -c "$(cat drawer.py)""#)?;
+    assert_eq!(workspace.sh(draw)?, "577090037");
+    workspace.sh("calve suspend a; echo meanwhile >share/note")?;
+    assert_eq!(workspace.sh(draw)?, "2444712010");
+    assert_eq!(workspace.sh("calve exec a -- cat /s/note")?, "meanwhile");
+
+    // A power cut undoes the rename with which a resume gives its state up.
+    drop(Process::adopt(workspace.pid("a", "supervisor_pid")?)?);
+    workspace.sh("cd home/sandboxes/a*/saved; mv .????????????????* suspended")?;
+    assert_ne!(workspace.sh(draw)?, "2444712010");
+    assert_eq!(workspace.sh("wc -l <share/draws")?, "3");
+    workspace.sh("calve rm a")?;
+    workspace.await_no_trace()
+}
+
 #[test]
 fn the_guides_sandbox_goes_through_its_whole_life() -> Result<()> {
     require!(StandardKvm, Python);

@@ -246,9 +246,8 @@ impl Backend for Balloon {
         }
         if has_reports {
             let reports = &mut queues[hints + usize::from(has_hints)];
-            while let Some(report) = reports.pop()? {
-                report.writable.discard();
-                self.counters.reported.add(report.writable.len());
+            while let Some(mut report) = reports.pop()? {
+                self.counters.reported.add(report.writable.free());
                 reports.complete(report, 0);
             }
         }

@@ -54,6 +54,21 @@ fn a_report_frees_only_whole_pages_and_its_queue_follows_the_features() {
 }
 
 #[test]
+fn a_report_gives_a_snapshot_nothing_more_to_copy() {
+    on_each_transport(|| {
+        let (mut rig, first) = (Rig::live(Kind::Balloon.config()), SPARE_PAGE / 4096);
+        rig.instance.core.set_dirty_logging(true);
+        let range = Descriptor { address: SPARE_PAGE + 1, len: 3 * 4096, flags: WRITE, next: 0 };
+        rig.offer_chain(4, vec![range]);
+        rig.await_used(4);
+        let dirty = rig.instance.core.take_dirty_pages();
+        assert!(dirty.count() > 0 && !(first..first + 4).any(|page| dirty.contains(page)));
+        let freed = rig.instance.core.freed_pages().runs();
+        assert!(freed.into_iter().flatten().eq(first + 1..first + 3));
+    });
+}
+
+#[test]
 fn a_clone_goes_on_asking_for_statistics() {
     on_each_transport(|| {
         let statistics_interval = Duration::from_millis(5);

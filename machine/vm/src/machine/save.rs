@@ -127,6 +127,7 @@ impl Machine {
         let was_running = self.is_running();
         self.dirty_log.set(was_running)?;
         let mut captures = self.begin_captures(files)?;
+        writer.leave_out(self.freed_pages());
         writer.write_all(is_parent_the_backing)?;
         let pending = self.pre_copy(writer, &mut captures)?;
         let capacity = (2 * pending.count() + 2 * FEW_PAGES).min(MAX_REMAINDER_PAGES);
@@ -187,6 +188,15 @@ impl Machine {
         calve_memory::write_pages(&self.ram, &pages, &files.memory)?;
         let bytes_copied_in_pause = pages.count() * PAGE_SIZE as u64;
         Ok((SnapshotReport { pause: Duration::ZERO, bytes_copied_in_pause }, pages.runs()))
+    }
+
+    /// The pages that the guest has given back at any time since its devices were built.
+    pub(super) fn freed_pages(&self) -> PageSet {
+        let mut pages = PageSet::default();
+        for device in self.platform.virtio() {
+            pages.merge(&device.freed_pages());
+        }
+        pages
     }
 
     pub(super) fn layered_drives(&self) -> Vec<LayeredDrive> {

@@ -136,6 +136,12 @@ fn plan_clone(snapshot: OpenSnapshot, builder: &Builder, home: &Home) -> Result<
         cache: id.map(|id| (Text::new(home.cache_of("working-sets")), id)),
         job: builder.job,
     };
-    let restore = RestoreSpec { snapshot: fds, working_sets, is_pooled: false, streamed_from };
+    let restore = RestoreSpec {
+        snapshot: fds,
+        working_sets,
+        is_pooled: false,
+        is_saved_state: false,
+        streamed_from,
+    };
     Ok((manifest, Files::Restore(restore)))
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use calve_home::Directory;
-use calve_home::saved::SavedState;
+use calve_home::saved::{FirstUse, SavedState};
 use calve_protocol::control::{Reply, Request};
 use calve_protocol::launch::{Event, JobId, RestoreSpec, WorkingSetSpec};
 use calve_protocol::manifest::NetworkKind;
@@ -17,7 +17,7 @@ use super::boot::Boot;
 use super::launch::launch_error;
 use super::plan::{Files, Plan};
 use crate::connection::Connection;
-use crate::error::{During, from_wire};
+use crate::error::{During, from_protocol, from_wire};
 use crate::owner::Owner;
 use crate::source::Source;
 use crate::{Builder, Error, Home, Result};
@@ -56,15 +56,14 @@ impl Successor {
         purpose: Purpose,
     ) -> Result<Self> {
         let Vacancy { record, handover, predecessor } = vacancy;
-        let SavedState { description, layers, top } = state;
+        let SavedState { description, layers, top, first_use } = state;
         let (mut builder, mut manifest) = (builder_of(&record, home)?, description.manifest);
         manifest.defaults = record.defaults.clone();
         let mut disk = layers.disk.into_iter();
         let (files, overlay, exit_code) = match layers.memory {
             Some(memory) => {
                 builder.resumes = true;
-                // A suspended state is used up by its resume, so nothing else has its random state.
-                builder.keeps_random_state |= purpose == Purpose::Resume;
+                builder.keeps_random_state |= first_use.is_some();
                 let (id, job) = match purpose {
                     Purpose::Rollback => (description.id, Some(AFTER_ROLLBACK)),
                     _ => (description.family, None),
@@ -79,6 +78,7 @@ impl Successor {
                     snapshot: SnapshotFds { disk, state: top, memory },
                     working_sets: WorkingSetSpec { prefetches: true, cache, job },
                     is_pooled: false,
+                    is_saved_state: true,
                     streamed_from: None,
                 };
                 (Files::Restore(restore), None, description.exit_code)
@@ -104,10 +104,15 @@ impl Successor {
         };
         let takeover = Takeover { record, handover, predecessor, overlay, exit_code };
         let owner = plan.start_supervisor(&name, Some(takeover))?;
-        Self::greet(&plan, &name, owner)
+        Self::greet(&plan, &name, owner, first_use)
     }
 
-    fn greet(plan: &Plan<'_>, name: &str, owner: Owner) -> Result<Self> {
+    fn greet(
+        plan: &Plan<'_>,
+        name: &str,
+        owner: Owner,
+        first_use: Option<FirstUse>,
+    ) -> Result<Self> {
         let (record, directory, learns_start) = match channel::receive(&owner.socket) {
             Ok(Event::Started { record, directory, learns_start }) => {
                 (*record, directory, learns_start)
@@ -118,6 +123,8 @@ impl Successor {
         let directory = Directory { handle, path: plan.home.registry()?.path_of(name) };
         let identity = plan.identity(name, record.info.address)?;
         let connection = Connection::new(directory, record, Some(owner));
+        // Only here, so that the sync goes on while the worker builds its VM.
+        first_use.map(FirstUse::spend).transpose().map_err(from_protocol)?;
         for warning in plan.set_up_guest(&connection, &identity)? {
             log::warn!("{warning}");
         }

@@ -52,6 +52,7 @@ impl Audit {
     pub(super) fn take_log(&mut self, rig: &Rig) {
         rig.pause();
         self.dirty.merge(&rig.instance.core.take_dirty_pages());
+        self.dirty.merge(&rig.instance.core.freed_pages());
     }
 
     /// Checks and forgets the requests. Returns, for each queue, how many were and were not used.
