@@ -5,7 +5,9 @@ use std::fs::File;
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
-use crate::directory::{DIFF, DirectoryReader, MEMORY, MEMORY_DIFF, STATE, seal};
+use crate::directory::{
+    DIFF, DirectoryReader, GROUP_MANIFEST, MEMORY, MEMORY_DIFF, STATE, member_of, seal,
+};
 use crate::error::{Error, Result};
 use crate::info::Diff;
 pub use crate::info::{SnapshotId, SnapshotInfo};
@@ -99,7 +101,14 @@ impl Chain {
 /// Opens one directory, with its memory file and any `diff`, and checks that they belong together.
 fn open_link(path: &Path) -> Result<(Link, File, Option<Diff>)> {
     let directory = DirectoryReader::open(path)?;
-    let info = read_info(&directory)?;
+    let info = read_info(&directory).map_err(|error| match directory.has(GROUP_MANIFEST) {
+        true => Error::Invalid(format!(
+            "{path:?} is a group's snapshot, and this takes that of one sandbox; each member has \
+             its own at {:?}",
+            member_of(path, "HOSTNAME")
+        )),
+        false => error,
+    })?;
     let (diff, memory_name) = if directory.has(DIFF) {
         (Some(directory.section::<Diff>(DIFF)?), MEMORY_DIFF)
     } else {

@@ -29,11 +29,16 @@ const HOSTS_MARK: &[u8] = b" # calve";
 /// Debian's address for the name of a host that has no other.
 const OWN_LOOPBACK: Ipv4Addr = Ipv4Addr::new(127, 0, 1, 1);
 
-/// Returns a warning for each file that still has the parent's content.
-pub(crate) fn apply(identity: &Identity, urandom: &File) -> Result<Vec<String>> {
+/// Returns a warning for each file that still has the parent's content. A clone has its parent's
+/// identity as `earlier`.
+pub(crate) fn apply(
+    identity: &Identity,
+    earlier: Option<&Identity>,
+    urandom: &File,
+) -> Result<Vec<String>> {
     set_clock_and_seed(identity, urandom)?;
     let mut writer = Writer::default();
-    set_name_and_address(identity, &mut writer)?;
+    set_name_and_address(identity, earlier, &mut writer)?;
     writer.write(MACHINE_ID, (hexadecimal(&identity.machine_id) + "\n").as_bytes());
     let mut random = [0; 16];
     rustix::io::read(urandom, &mut random).or_cannot("read", "/dev/urandom")?;
@@ -52,7 +57,7 @@ pub(crate) fn refresh(
     set_clock_and_seed(identity, urandom)?;
     let mut writer = Writer::default();
     if identity.hostname != earlier.hostname || identity.network != earlier.network {
-        set_name_and_address(identity, &mut writer)?;
+        set_name_and_address(identity, Some(earlier), &mut writer)?;
         writer.write(MESSAGE, identity.message);
     }
     Ok(writer.warnings)
@@ -64,10 +69,17 @@ fn set_clock_and_seed(identity: &Identity, urandom: &File) -> Result {
     reseed(urandom, identity.entropy).or_cannot("reseed", "the kernel's RNG")
 }
 
-fn set_name_and_address(identity: &Identity, writer: &mut Writer) -> Result {
+fn set_name_and_address(
+    identity: &Identity,
+    earlier: Option<&Identity>,
+    writer: &mut Writer,
+) -> Result {
     rustix::system::sethostname(identity.hostname).or_cannot("set", "the hostname")?;
     let network = identity.network.as_ref();
-    network::configure_eth0(network)?;
+    // The copy of a group's member keeps its address, and its connections go on.
+    if network.is_none() || earlier.is_none_or(|earlier| earlier.network != identity.network) {
+        network::configure_eth0(network)?;
+    }
 
     let _ = files::make_directory("/etc", 0o755);
     writer.write(HOSTNAME, &[identity.hostname, b"\n"].concat());

@@ -163,12 +163,13 @@ impl Server {
         if let Err(failure) = self.fifos.create_if_missing() {
             warnings.push(failure.to_string());
         }
-        warnings.extend(match resumed {
-            Some(earlier) => {
-                let earlier = Identity::parse(earlier.request_fields())?;
+        let earlier =
+            self.identity.as_ref().map(|earlier| Identity::parse(earlier.request_fields()));
+        warnings.extend(match earlier.transpose()? {
+            Some(earlier) if resumed.is_some() => {
                 identity::refresh(&identity, &earlier, &self.urandom)?
             }
-            None => identity::apply(&identity, &self.urandom)?,
+            earlier => identity::apply(&identity, earlier.as_ref(), &self.urandom)?,
         });
         let renewal = self.uniqueness.renew(identity.keeps_random_state);
         let mut ready_callers = Readers::default();

@@ -3,6 +3,7 @@
 mod checksums;
 mod dependents;
 mod flatten;
+mod group;
 mod names;
 mod reader;
 pub(crate) mod seal;
@@ -10,9 +11,10 @@ pub(crate) mod seal;
 mod tests;
 mod writer;
 
+pub use group::{GroupWriter, is_group};
 pub use names::{
-    CHECKSUMS, DIFF, MANIFEST, MEMORY, MEMORY_ARRIVING, MEMORY_DIFF, STATE, disk_base, disk_layer,
-    is_part_of_snapshot,
+    CHECKSUMS, DIFF, GROUP_MANIFEST, MANIFEST, MEMORY, MEMORY_ARRIVING, MEMORY_DIFF, STATE,
+    disk_base, disk_layer, is_part_of_snapshot, member_of,
 };
 pub use reader::{DirectoryReader, retry_if_replaced};
 pub use writer::DirectoryWriter;

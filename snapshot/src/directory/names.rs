@@ -1,5 +1,7 @@
 //! The names of the files in a snapshot directory.
 
+use std::path::{Path, PathBuf};
+
 /// The name of the state file in a snapshot directory.
 pub const STATE: &str = "state";
 /// The name of the memory image in a snapshot directory.
@@ -14,8 +16,16 @@ pub const DIFF: &str = "diff";
 pub const CHECKSUMS: &str = "checksums";
 /// The name of the manifest that a sandbox adds to a snapshot directory.
 pub const MANIFEST: &str = "sandbox.json";
+/// The name of the list of members in a group's snapshot.
+pub const GROUP_MANIFEST: &str = "group.json";
 
+pub(super) const MEMBERS: &str = "members";
 pub(super) const BASE_SUFFIX: &str = ".base.qcow2";
+
+/// The snapshot directory of one member in a group's snapshot.
+pub fn member_of(group: &Path, name: &str) -> PathBuf {
+    group.join(MEMBERS).join(name)
+}
 
 /// The name of the base of a copy-on-write drive.
 pub fn disk_base(id: &str) -> String {

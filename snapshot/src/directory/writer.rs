@@ -242,7 +242,7 @@ fn is_same_disk(one: &File, other: &File) -> io::Result<bool> {
 }
 
 /// Replacing a directory deletes what it held, so it must hold a snapshot and nothing else.
-fn check_replaceable(path: &Path) -> io::Result<()> {
+pub(super) fn check_replaceable(path: &Path) -> io::Result<()> {
     let entries = match fs::read_dir(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
         entries => entries?,
