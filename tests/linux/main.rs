@@ -9,6 +9,7 @@ mod guest;
 mod lab_only;
 mod manual;
 mod metadata;
+mod network;
 mod releases;
 mod run;
 mod sandboxes;

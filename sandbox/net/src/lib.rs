@@ -7,10 +7,14 @@
 //! This crate is internal to calve and has no stable interface.
 
 mod control;
+mod dns;
 mod egress;
+mod gate;
 mod heap;
 mod process;
+mod proxy;
 mod readiness;
+mod secrets;
 mod stack;
 
 pub use process::NetSpec;

@@ -53,7 +53,10 @@ impl NetSpec {
         self.close_other_fds()?;
         self.cgroups.iter().try_for_each(Cgroup::join)?;
         heap::map_large_buffers();
-        let egress = Rc::new(Egress::new(self.subnet));
+        let denials = self.console.try_clone().during(|| "duplicate an fd")?;
+        let (policy, proxy, secrets) = Default::default();
+        let egress = Egress::new(self.subnet, policy, &proxy, secrets, denials);
+        let egress = Rc::new(egress.during(|| "watch the host's routes")?);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let runtime = runtime.during(|| "start an event loop")?;
         self.confine()?;

@@ -1,5 +1,7 @@
 //! What a supervisor asks of its network process, and the addresses and limits of the user network.
 
+pub mod policy;
+
 use std::net::Ipv6Addr;
 
 use serde::{Deserialize, Serialize};

@@ -1,0 +1,4 @@
+//! The user network. No packet can leave the namespaces that these tests make.
+
+pub(crate) mod internet;
+mod servers;
