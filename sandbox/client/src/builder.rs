@@ -247,7 +247,9 @@ impl Builder {
         Self { network: Some(network), ..self }
     }
 
-    /// Forwards a TCP port on the host to one in the guest. It needs [`Network::User`].
+    /// Forwards a TCP port on the host to one in the guest, where the server may listen on just the
+    /// loopback. It needs no network, and gives the guest no way out. With the port 0 it takes any
+    /// that is free, which [`Info::published`](crate::Info::published) then shows.
     pub fn publish(mut self, host: SocketAddrV4, guest_port: u16) -> Self {
         self.published.push((host, guest_port));
         self

@@ -46,6 +46,7 @@ mod life;
 mod main_timeout;
 mod manage;
 mod owner;
+mod ports;
 mod process;
 mod progress;
 mod sandbox;

@@ -51,9 +51,14 @@ fn adopt(listener: Fd) -> io::Result<TcpListener> {
 
 async fn pass_connections(listener: TcpListener, guest_port: u16, stack: Stack) {
     loop {
-        let Ok((caller, _)) = listener.accept().await else {
-            tokio::time::sleep(ACCEPT_PAUSE).await;
-            continue;
+        let caller = match listener.accept().await {
+            Ok((caller, _)) => caller,
+            // The supervisor has closed the port.
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
+            Err(_) => {
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+                continue;
+            }
         };
         let stack = stack.clone();
         spawn_local(async move {

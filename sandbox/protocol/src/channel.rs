@@ -17,7 +17,8 @@ use crate::fd::{self, Fd};
 
 /// A guest may have taken the worker over, so what it can send is bounded.
 const MAX_LEN: usize = 8 << 20;
-const FD_SPACE: usize = rustix::cmsg_space!(ScmRights(calve_snapshot::chain::MAX_DIFFS + 32));
+/// For as many fds as Linux lets one message carry.
+const FD_SPACE: usize = rustix::cmsg_space!(ScmRights(253));
 
 /// Sends a message.
 pub fn send(socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {

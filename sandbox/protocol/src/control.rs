@@ -7,6 +7,7 @@
 //! that have defaults.
 
 use std::io;
+use std::net::SocketAddrV4;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, SystemTime};
 
@@ -15,7 +16,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::channel;
 use crate::error::{Error, Result};
+use crate::fd::Fd;
 use crate::manifest::Manifest;
+use crate::ports::{Listener, Route};
 use crate::settings::Change;
 use crate::snapshot::SnapshotFds;
 use crate::text::Text;
@@ -53,6 +56,25 @@ pub enum Request {
         /// The new one.
         name: String,
     },
+    /// Serve these ports too. The reply is empty.
+    Publish {
+        /// Their sockets.
+        listeners: Vec<Listener>,
+        /// How their connections reach the guest.
+        route: Route,
+    },
+    /// Close the published port at this address. The reply is empty.
+    Unpublish(SocketAddrV4),
+    /// Share the sockets of the published ports. The reply is a list of [`Listener`]s.
+    Listeners,
+    /// Relay a TCP connection to the guest. The reply is empty. The connection then gets a `u32`,
+    /// which is 0 or an errno, and after a 0 the guest's bytes.
+    Connect {
+        /// One end of it.
+        socket: Fd,
+        /// Where it goes.
+        guest_port: u16,
+    },
     /// Save a checkpoint. The reply is a [`SavedCost`].
     Checkpoint {
         /// Its name.
@@ -78,15 +100,18 @@ pub enum Request {
 }
 
 impl Request {
-    /// Parses a request, which may come from a later release.
-    pub fn parse(json: serde_json::Value) -> Result<Self> {
-        serde_json::from_value(json).map_err(|_| {
-            Error::Config(format!(
-                "the sandbox was started by calve {}, which cannot do that; snapshot it, and use a \
-                 clone",
-                env!("CARGO_PKG_VERSION")
-            ))
-        })
+    /// Receives a request, which may come from a later release.
+    pub fn receive(client: &UnixStream) -> io::Result<Result<Self>> {
+        match channel::receive(client) {
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                Ok(Err(Error::Config(format!(
+                    "the sandbox was started by calve {}, which cannot do that; snapshot it, and \
+                     use a clone",
+                    env!("CARGO_PKG_VERSION")
+                ))))
+            }
+            received => received.map(Ok),
+        }
     }
 }
 
@@ -174,7 +199,12 @@ mod tests {
     use serde_json::{json, to_value};
 
     use super::*;
-    use crate::fd::Fd;
+
+    fn received(request: &serde_json::Value) -> Result<Request> {
+        let (client, supervisor) = UnixStream::pair().unwrap();
+        channel::send(&client, request).unwrap();
+        Request::receive(&supervisor).unwrap()
+    }
 
     #[test]
     fn the_first_releases_requests_keep_their_form_and_no_other_is_half_understood() {
@@ -185,10 +215,10 @@ mod tests {
             json!({"record_working_set": {"snapshot": "/a"}}),
             json!("remove"),
         ] {
-            assert_eq!(to_value(Request::parse(request.clone()).unwrap()).unwrap(), request);
+            assert_eq!(to_value(received(&request).unwrap()).unwrap(), request);
         }
         for later in [json!("pause"), json!({"snapshot": {"path": "/a", "compress": true}})] {
-            assert!(matches!(Request::parse(later), Err(Error::Config(_))));
+            assert!(matches!(received(&later), Err(Error::Config(_))));
         }
     }
 

@@ -20,6 +20,7 @@ mod fd;
 pub mod launch;
 pub mod manifest;
 pub mod network;
+pub mod ports;
 mod random;
 pub mod record;
 pub mod relaunch;

@@ -7,6 +7,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::fd::Fd;
+use crate::ports::Listener;
 use crate::record::Record;
 
 /// The locks and sockets that make a process a sandbox's supervisor.
@@ -18,6 +19,9 @@ pub struct Handover {
     pub lease: Vec<Fd>,
     /// The socket to its owner, unless it is detached.
     pub owner: Option<Fd>,
+    /// The sockets of its published ports. Whoever had them keeps them too, in case the successor
+    /// fails.
+    pub listeners: Vec<Listener>,
 }
 
 /// What a successor needs, beside what every supervisor does.

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::control::{Activity, SnapshotCost};
 use crate::error::{During, Result};
 use crate::fd::Fd;
+use crate::ports::Listener;
 use crate::settings::Limits;
 use crate::snapshot::MemoryFds;
 use crate::usage::Traffic;
@@ -42,6 +43,15 @@ pub enum Task {
     /// Try the writes again that found the host's disk full, and keep the guest paused while any is
     /// left. The answer is [`Event::Retried`].
     RetryWrites,
+    /// Accept connections at these ports and no others. The answer is [`Event::Done`].
+    Listen(Vec<Listener>),
+    /// Relay a [stream](crate::control::Request::Connect). The answer is [`Event::Done`].
+    Connect {
+        /// One end of it.
+        socket: Fd,
+        /// Where it goes.
+        guest_port: u16,
+    },
     /// Say how much the guest has been used. The answer is [`Event::Activity`].
     Activity,
     /// Fail if the guest's agent could not resume. This and the next three answer [`Event::Done`].

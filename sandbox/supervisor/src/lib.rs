@@ -18,6 +18,7 @@ mod lineage;
 mod logs;
 mod network;
 mod pooled;
+mod ports;
 mod predecessor;
 mod process;
 mod requests;

@@ -15,7 +15,7 @@ use calve_protocol::record::Record;
 use calve_protocol::takeover::{Committed, Handover};
 use calve_protocol::{During, Fd, channel};
 
-use crate::network::NetworkProcess;
+use crate::ports;
 use crate::running::Running;
 
 /// Returns whether a successor has the sandbox. The client passes its end of `client` on to that.
@@ -37,9 +37,6 @@ pub(crate) fn hand_over(running: &Running<'_>, owner: &UnixStream, client: &Unix
     let is_offered = handover.is_ok();
     if is_offered {
         running.worker.stop();
-        if !record.info.settings.published.is_empty() {
-            running.network.iter().for_each(NetworkProcess::end);
-        }
     }
     let reply: Reply<Handover> = handover.map_err(Into::into);
     let is_sent = channel::send(client, &reply).is_ok();
@@ -68,6 +65,7 @@ fn share(running: &Running<'_>, owner: Option<&UnixStream>) -> io::Result<Handov
         directory: share(&running.directory.handle)?,
         lease: lease.map(|fd| share(&fd)).collect::<io::Result<_>>()?,
         owner: owner.map(|owner| share(owner)).transpose()?,
+        listeners: ports::listeners(running),
     })
 }
 

@@ -14,7 +14,7 @@ use serde::Serialize;
 
 use crate::logs::LogWriter;
 use crate::running::Running;
-use crate::{full_disk, saving, suspending, update, usage};
+use crate::{full_disk, ports, saving, suspending, update, usage};
 
 /// How long a client may take to send its request.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -23,7 +23,7 @@ const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) fn accept(control: &UnixListener) -> Option<(Request, UnixStream)> {
     let (client, _) = control.accept().ok()?;
     client.set_read_timeout(Some(CLIENT_TIMEOUT)).ok()?;
-    match Request::parse(channel::receive(&client).ok()?) {
+    match Request::receive(&client).ok()? {
         Ok(request) => Some((request, client)),
         Err(error) => {
             let _ = reply::<()>(&client, Err(error));
@@ -56,6 +56,14 @@ pub(crate) fn carry_out<'s>(
         Request::Usage => reply(client, usage::measure(running)),
         Request::Update(changes) => reply(client, update::update(running, &changes)),
         Request::Rename { name } => reply(client, update::rename(running, &name)),
+        Request::Publish { listeners, route } => {
+            reply(client, ports::publish(running, listeners, route))
+        }
+        Request::Unpublish(address) => reply(client, ports::unpublish(running, address)),
+        Request::Listeners => reply(client, Ok(ports::listeners(running))),
+        Request::Connect { socket, guest_port } => {
+            reply(client, ports::connect(running, socket, guest_port))
+        }
         Request::Checkpoint { tag } => reply(client, suspending::checkpoint(running, &tag)),
         Request::Suspend { idle_since, exports } => {
             reply(client, suspending::suspend(running, idle_since, exports))

@@ -8,6 +8,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use calve_home::Directory;
 use calve_protocol::manifest::Manifest;
+use calve_protocol::ports::Listener;
 use calve_protocol::record::Record;
 use calve_protocol::usage::Traffic;
 use calve_protocol::worker::{Event, Task};
@@ -35,6 +36,10 @@ pub(crate) struct Running<'a> {
     pub(crate) shows_console: bool,
     /// Where clients connect.
     pub(crate) control: UnixListener,
+    /// The sockets of its published ports. They change only while `tasks` is locked.
+    pub(crate) listeners: Mutex<Vec<Listener>>,
+    /// Whether its cgroups' memory limit allows for connections to those.
+    pub(crate) has_room_for_ports: AtomicBool,
     /// What the worker last said has passed through the devices.
     pub(crate) traffic: Mutex<Traffic>,
     /// The file that takes the writes to the root disk.

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{self, PipeReader};
-use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
@@ -14,7 +13,6 @@ use calve_jailer::cgroup::Plan;
 use calve_net::NetSpec;
 use calve_protocol::launch::{Event, LaunchSpec, VmSource};
 use calve_protocol::manifest::{Manifest, NetworkKind};
-use calve_protocol::network::NetRequest;
 use calve_protocol::record::{Record, RecordedInfo};
 use calve_protocol::takeover::Takeover;
 use calve_protocol::{During, Fd, Result, Subnet, channel};
@@ -87,12 +85,6 @@ pub(crate) fn start<'a>(
     let user_subnet = subnet.filter(|_| spec.manifest.network == NetworkKind::User);
     let links = user_subnet.map(|_| network::create_link()).transpose();
     let (link, gateway_link) = links.during(|| "create the sandbox's network")?.unzip();
-    let mut listens = Vec::new();
-    for &(address, guest_port) in &spec.settings.published {
-        let listener =
-            TcpListener::bind(address).during(|| format!("publish a port at {address}"))?;
-        listens.push(NetRequest::Listen { listener: Fd::new(listener), guest_port });
-    }
     let (learner, learning_fds) = match &spec.source {
         VmSource::Boot(_) => None,
         VmSource::Restore(restore) => Learner::new(restore, spec.manifest.memory_mib),
@@ -134,9 +126,6 @@ pub(crate) fn start<'a>(
     };
     let worker = WorkerProcess::fork(worker, own.exit)?;
     let network = network.map(|(spec, control)| NetworkProcess::fork(spec, control)).transpose()?;
-    if let Some(network) = &network {
-        listens.into_iter().try_for_each(|request| network.ask(&request))?;
-    }
     let file_servers = FileServers::start(&manifest.shares, own.shares)?;
     record.info.warnings.extend(user.map_into(worker.id(), &own.tasks));
     record.info.pid = worker.id();
@@ -173,6 +162,8 @@ pub(crate) fn start<'a>(
         console: own.console,
         shows_console: spec.shows_console,
         control,
+        listeners: takeover.map(|it| it.handover.listeners.clone()).unwrap_or_default().into(),
+        has_room_for_ports: false.into(),
         traffic: Mutex::default(),
         overlay: own.overlay,
         disk_full: own.disk_full,

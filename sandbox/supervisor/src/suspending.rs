@@ -10,7 +10,7 @@ use calve_protocol::worker::{Event, Task};
 use calve_protocol::{During, Error, Result, lock};
 
 use crate::running::Running;
-use crate::{saved_states, saving};
+use crate::{ports, saved_states, saving};
 
 pub(crate) fn checkpoint(running: &Running<'_>, tag: &str) -> Result<SavedCost> {
     let (tasks, states) = (lock(&running.tasks), SavedStates::create(running.directory)?);
@@ -38,6 +38,7 @@ pub(crate) fn suspend(
     // A client that comes from here on waits for the outcome.
     fs::rename(&public, &hidden).during(|| "rename the agent's socket")?;
     let save = || {
+        ports::hold_back(running, &tasks)?;
         if idle_since.is_some() && idle_since != Some(ask_activity(running, &tasks)?) {
             return Ok(None);
         }
@@ -48,6 +49,7 @@ pub(crate) fn suspend(
     let saved = save();
     if !matches!(saved, Ok(Some(_))) {
         let released = order(running, &tasks, &Task::Release);
+        let released = released.and(ports::serve(running, &tasks));
         let renamed = fs::rename(hidden, public).during(|| "rename the agent's socket");
         return saved.and(released).and(renamed).map(|()| None);
     }

@@ -18,7 +18,7 @@ use crate::learning::Learner;
 use crate::logs::LogWriter;
 use crate::network::NetworkProcess;
 use crate::running::{Running, Services};
-use crate::{full_disk, predecessor, requests, saved_states};
+use crate::{full_disk, ports, predecessor, requests, saved_states};
 
 /// How often to check that the sandbox's directory is still there. Inotify would allow a user only
 /// 128 sandboxes, and does not see what another host does.
@@ -58,6 +58,11 @@ pub(crate) fn until_stopped(running: Running<'_>, services: Services, owner: &Un
             let log_main = move || requests::log_main(running, scope, &lock(&running.tasks));
             let _ = thread::Builder::new().spawn_scoped(scope, log_main);
         }
+        // Only a successor has listeners from the start.
+        if !ports::listeners(running).is_empty() {
+            let serve_ports = move || ports::serve(running, &lock(&running.tasks));
+            let _ = thread::Builder::new().spawn_scoped(scope, serve_ports);
+        }
         let removal = serve(running, scope, owner, &mut console);
         // A worker that is only stopped still has its pages to learn from, and takes no CPU from
         // the caller. One that is in the middle of a task has files to let go of.
@@ -93,6 +98,7 @@ fn answer_first(
     owner: &UnixStream,
     console: &mut LogWriter<'_>,
 ) -> End {
+    ports::close_all(running);
     let mut stop = Stop::from(removal.reason.clone());
     let mut recorded_reason = removal.reason;
     if recorded_reason == StopReason::OwnerLeft {

@@ -13,6 +13,7 @@ mod fds;
 mod hold;
 pub mod jail;
 mod main_log;
+mod ports;
 mod process;
 mod save;
 mod tap;

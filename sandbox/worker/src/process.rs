@@ -16,6 +16,7 @@ use rustix::process::{self, Pid, Signal};
 
 use crate::exit::{self, exit};
 use crate::fds::VmFds;
+use crate::ports::Ports;
 use crate::vm::{self, Resources};
 use crate::{clone, jail, tap, tasks, usage};
 
@@ -76,6 +77,8 @@ impl Worker<'_> {
         };
         if is_jailed {
             jail::enter(id)?;
+        } else {
+            jail::allow_open_files();
         }
         log::trace!("jail entered");
         // Only here, because a change of uid would undo it.
@@ -111,7 +114,7 @@ impl Worker<'_> {
             machine.hold_writes_when_full(alarm);
         }
         machine.resume()?;
-        let end = tasks::serve(&mut machine, fds.supervisor);
+        let end = tasks::serve(&mut machine, fds.supervisor, Ports::new(limits.network_rate));
         // Exiting closes the VM sooner than dropping it would.
         std::mem::forget(machine);
         end

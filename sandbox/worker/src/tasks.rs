@@ -12,11 +12,16 @@ use rustix::event::{PollFd, PollFlags, poll};
 use crate::activity;
 use crate::hold::{self, Hold};
 use crate::main_log::MainLog;
+use crate::ports::Ports;
 use crate::save::save;
 use crate::usage::{self, SpaceWait};
 
 /// Carries out tasks until the VM ends, and returns why it did.
-pub(crate) fn serve(machine: &mut Machine, supervisor: UnixStream) -> Result<Exit> {
+pub(crate) fn serve(
+    machine: &mut Machine,
+    supervisor: UnixStream,
+    mut ports: Ports,
+) -> Result<Exit> {
     let supervisor = Arc::new(supervisor);
     let mut main_log: Option<MainLog> = None;
     let mut hold = Hold::default();
@@ -47,10 +52,14 @@ pub(crate) fn serve(machine: &mut Machine, supervisor: UnixStream) -> Result<Exi
             }
             Task::Activity => {
                 let is_logging = main_log.as_ref().is_some_and(MainLog::is_attached);
-                Ok(Event::Activity(activity::measure(machine, is_logging.into())))
+                let own_connections = u64::from(is_logging) + u64::from(ports.is_linked());
+                Ok(Event::Activity(activity::measure(machine, own_connections)))
             }
-            Task::CountTraffic => Ok(Event::Traffic(usage::count_traffic(machine))),
+            Task::Listen(listeners) => ports.listen(listeners, &supervisor),
+            Task::Connect { socket, guest_port } => ports.connect(socket, guest_port, &supervisor),
+            Task::CountTraffic => Ok(Event::Traffic(ports.add_to(usage::count_traffic(machine)))),
             Task::LimitRates(limits) => {
+                ports.limit_rate(limits.network_rate);
                 usage::limit_rates(machine, limits).map(|()| Event::Limited)
             }
             Task::RetryWrites => space_wait.retry(machine),

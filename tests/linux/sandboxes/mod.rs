@@ -7,6 +7,7 @@ mod forks;
 mod life;
 mod network;
 mod pools;
+mod ports;
 mod processes;
 pub(crate) mod python;
 mod sources;

@@ -153,7 +153,7 @@ fn bad_requests_are_refused_with_their_cause() -> Result<()> {
         ("run -d --kernel probe --name ''", "name"),
         ("run -d --kernel probe --name $(printf %064d 0)", "63"),
         ("run -d --kernel probe --ttl soon", "soon"),
-        ("run -d --kernel probe -p 80:80", "--net user"),
+        ("run -d --kernel probe -p 80:0", "GUEST_PORT"),
         ("run -d --kernel absent", "absent"),
         ("run --rootfs absent --kernel probe -- true", "absent"),
         ("clone absent", "absent"),

@@ -13,6 +13,7 @@ mod kills;
 mod library;
 mod life;
 mod pools;
+mod ports;
 mod races;
 mod settings;
 mod teardown;

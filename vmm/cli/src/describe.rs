@@ -1,5 +1,6 @@
 //! A sandbox as `ps`, `inspect` and `wait` print it, and the flags that choose among sandboxes.
 
+use std::net::SocketAddrV4;
 use std::path::Path;
 use std::time::SystemTime;
 
@@ -71,14 +72,16 @@ fn cause(info: &Info) -> Option<&'static str> {
     })
 }
 
+pub(crate) fn port_to_json((host, guest_port): &(SocketAddrV4, u16)) -> Value {
+    json!({"address": host.ip(), "port": host.port(), "guest_port": guest_port})
+}
+
 pub(crate) fn to_json(info: &Info) -> Value {
     let is_running = info.stop_reason.is_none() && !info.is_suspended;
     let seconds = |time: SystemTime| {
         time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
     };
-    let ports = info.published.iter().map(|(host, guest_port)| {
-        json!({"address": host.ip(), "port": host.port(), "guest_port": guest_port})
-    });
+    let ports = info.published.iter().map(port_to_json);
     let shares = info.shares.iter().map(|share| {
         let (host, guest) = (share.host.to_string_lossy(), share.guest.to_string_lossy());
         json!({"host": host, "guest": guest, "read_only": share.is_read_only})

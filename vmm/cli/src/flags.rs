@@ -88,7 +88,7 @@ pub(crate) struct SandboxFlags {
     /// The kind of network [default: none, or for a clone its parent's kind]
     #[arg(long, help_heading = help::CONNECTIONS, value_name = "KIND")]
     net: Option<NetworkKind>,
-    /// Forward a host TCP port to the guest; needs --net user. ADDRESS defaults to 127.0.0.1
+    /// Forward a host TCP port to the guest. ADDRESS defaults to 127.0.0.1, and PORT 0 is any that is free
     #[arg(short, long, help_heading = help::CONNECTIONS, value_name = "[ADDRESS:]PORT:GUEST_PORT")]
     publish: Vec<String>,
     /// Mount the host directory HOST at the path GUEST, read-only with :ro
@@ -185,7 +185,7 @@ pub(crate) fn parse_published(text: &str) -> Option<(SocketAddrV4, u16)> {
         Err(_) => host.parse().ok()?,
     };
     let guest_port = guest_port.parse().ok()?;
-    (host.port() != 0 && guest_port != 0).then_some((host, guest_port))
+    (guest_port != 0).then_some((host, guest_port))
 }
 
 /// `NAME@ID`, which never refers to a later sandbox of the same name.

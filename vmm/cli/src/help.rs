@@ -20,7 +20,7 @@ const GROUPS: [(&str, &[&str]); 5] = [
     (
         "Sandbox commands",
         &[
-            "run", "exec", "process", "cp", "fs", "ps", "stats", "logs", "wait", "update",
+            "run", "exec", "process", "cp", "fs", "port", "ps", "stats", "logs", "wait", "update",
             "rename", "rm",
         ],
     ),

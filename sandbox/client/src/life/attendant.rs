@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::thread::{self, Scope};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use calve_home::Directory;
@@ -23,7 +23,7 @@ use crate::{Home, Info, Result, Sandbox};
 /// The attendant holds the lock on it.
 const LOCK: &str = "attendant";
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
-/// The supervisor that has just saved the sandbox may still have its ports.
+/// For ports that have to be bound anew, and are not free yet.
 const FIRST_RETRY: Duration = Duration::from_millis(2);
 /// A guest that uses more than this part of a CPU is at work.
 const BUSY_CPUS: f64 = 0.1;
@@ -68,8 +68,8 @@ impl Home {
 impl Sandbox {
     /// Starts an attendant, if the sandbox needs one and has none.
     pub(crate) fn start_attendant(&self) -> Result<()> {
-        let settings = &self.connection.record.info.settings;
-        if settings.published.is_empty() && settings.relaunch.idle_timeout.is_none() {
+        let idle_timeout = self.connection.record.info.settings.relaunch.idle_timeout;
+        if idle_timeout.is_none() && !self.connection.directory.is_suspended() {
             return Ok(());
         }
         match self.current_record() {
@@ -82,7 +82,7 @@ impl Sandbox {
     pub(crate) fn lock_for_removal(&self) -> Result<Option<SavedStates>> {
         let states = SavedStates::open(&self.connection.directory).map_err(from_protocol)?;
         let states = states.map(SavedStates::locked).transpose().map_err(from_protocol)?;
-        states.iter().for_each(doorway::close);
+        states.iter().flat_map(doorway::borrow).for_each(|listener| listener.close());
         Ok(states)
     }
 
@@ -92,55 +92,56 @@ impl Sandbox {
     /// calve runs this in a background process whenever it is needed, and then it returns at once
     /// here. That process does not outlast a restart of the host, after which you can call this.
     pub fn attend(&self) -> Result<()> {
-        thread::scope(|scope| {
-            // Whoever found the lock taken relies on the holder to look again after letting go.
-            while self.current_record().as_ref().is_some_and(needs_attendant) {
-                let Some(_lock) = try_lock(&self.connection.directory)? else { break };
-                let (mut sample, mut retry) = (None, FIRST_RETRY);
-                while let Some(record) = self.current_record().filter(needs_attendant) {
-                    if !record.info.is_suspended {
-                        (sample, retry) = (self.watch_for_idleness(&record, sample), FIRST_RETRY);
-                    } else if self.mind_the_ports(scope).is_err() {
-                        thread::sleep(retry);
-                        retry = (retry * 2).min(CHECK_INTERVAL);
-                    }
+        // Whoever found the lock taken relies on the holder to look again after letting go.
+        while self.current_record().as_ref().is_some_and(needs_attendant) {
+            let Some(_lock) = try_lock(&self.connection.directory)? else { break };
+            let (mut sample, mut doorway, mut retry) = (None, None, FIRST_RETRY);
+            while let Some(record) = self.current_record().filter(needs_attendant) {
+                if !record.info.is_suspended {
+                    (doorway, retry) = (None, FIRST_RETRY);
+                    sample = self.watch_for_idleness(&record, sample, &mut doorway);
+                } else if self.mind_the_ports(&mut doorway).is_err() {
+                    thread::sleep(retry);
+                    retry = (retry * 2).min(CHECK_INTERVAL);
                 }
             }
-            Ok(())
-        })
+        }
+        Ok(())
     }
 
     fn current_record(&self) -> Option<Record> {
         current_record(&self.connection.directory, self.name()).ok()
     }
 
-    /// Holds the ports until they are needed, and then wakes the sandbox if a connection has come.
-    fn mind_the_ports<'s>(&self, scope: &'s Scope<'s, '_>) -> Result<()> {
-        let transition = self.transition()?;
+    /// Wakes the sandbox if a connection waits. Otherwise it holds the ports until one does, or
+    /// until another client has used them and may have changed them.
+    fn mind_the_ports(&self, doorway: &mut Option<Doorway>) -> Result<()> {
+        let mut transition = self.transition()?;
         if !transition.record.info.is_suspended {
             return Ok(());
         }
-        let doorway = Doorway::open(&transition.states, &transition.record.info.settings.published);
+        *doorway = transition.open_doorway(Vec::new())?;
+        let Some(doorway) = doorway else { return Ok(()) };
+        if doorway.has_callers() {
+            return transition.wake().inspect_err(|_| doorway.turn_callers_away());
+        }
         drop(transition);
-        let doorway = doorway.during(|| "listen on the sandbox's ports")?;
-        while !doorway.is_needed_within(CHECK_INTERVAL) && self.current_record().is_some() {}
-        let callers = doorway.into_callers(&self.connection.directory);
-        let mut transition = self.transition()?;
-        if !callers.is_empty() {
-            transition.wake()?;
-        }
-        for caller in callers {
-            let _ = thread::Builder::new().spawn_scoped(scope, || caller.relay());
-        }
+        let is_suspended = || self.current_record().is_some_and(|record| record.info.is_suspended);
+        while !doorway.is_needed_within(CHECK_INTERVAL) && is_suspended() {}
         Ok(())
     }
 
     /// Takes the next sample, and suspends the sandbox if it has been idle for long enough.
-    fn watch_for_idleness(&self, record: &Record, last: Option<Sample>) -> Option<Sample> {
+    fn watch_for_idleness(
+        &self,
+        record: &Record,
+        last: Option<Sample>,
+        doorway: &mut Option<Doorway>,
+    ) -> Option<Sample> {
         let timeout = record.info.settings.relaunch.idle_timeout?;
         let interval = (timeout / 4).clamp(CHECK_INTERVAL / 4, 15 * CHECK_INTERVAL);
         let due = Instant::now() + interval;
-        // If someone else suspends it, its ports must not stay closed until the next sample.
+        // If someone else suspends it, they hold its ports until this process takes them.
         let pause = CHECK_INTERVAL / if record.info.settings.published.is_empty() { 1 } else { 20 };
         while Instant::now() < due {
             thread::sleep((due - Instant::now()).min(pause));
@@ -156,6 +157,7 @@ impl Sandbox {
         let idle_since = last.filter(has_been_idle).map_or(taken, |last| last.idle_since);
         if taken > idle_since && taken - idle_since >= timeout {
             let transition = self.transition().ok().filter(|it| !it.record.info.is_suspended)?;
+            *doorway = transition.open_doorway(Vec::new()).ok().flatten();
             // If that fails, as on a full disk, the sandbox runs on and the time starts again.
             let _ = suspend(transition, Some(activity), false);
             return None;

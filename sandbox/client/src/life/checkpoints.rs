@@ -6,7 +6,6 @@ use calve_home::saved::{Place, SavedStates};
 use calve_protocol::control::{Request, SavedCost};
 use calve_protocol::printable;
 
-use super::suspend::suspend;
 use crate::error::from_protocol;
 use crate::start::Purpose;
 use crate::{Error, Result, Sandbox};
@@ -52,7 +51,7 @@ impl Sandbox {
     }
 
     /// Puts the RAM, processes and disk back as they were at a checkpoint, and reseeds the guest as
-    /// a clone is. The sandbox keeps its name, address, settings, logs and all its checkpoints.
+    /// a clone is. The sandbox keeps its name, address, ports, settings, logs and all its checkpoints.
     ///
     /// It works on a sandbox that hangs, is suspended or has stopped. If it fails, the sandbox is as
     /// it was. A command that is under way fails with [`Error::Interrupted`].
@@ -62,18 +61,11 @@ impl Sandbox {
         transition.check_deadline()?;
         let rolled_back =
             transition.replace_vm(state, Purpose::Rollback).and_then(|it| it.commit());
-        let info = transition.record.info.clone();
+        let was_running = transition.is_running();
         drop(transition);
-        if rolled_back.is_err() && info.stop_reason.is_none() && !info.is_suspended {
+        if rolled_back.is_err() && was_running {
             // This waits until the old VM is back.
-            let transition = self.transition();
-            if !info.settings.published.is_empty() {
-                // It gave its ports up to the new one, and only a new supervisor can take them.
-                let restarted = transition.and_then(|it| suspend(it, None, false).map(drop));
-                if let Err(error) = restarted.and_then(|()| self.resume()) {
-                    log::warn!("{:?} has lost its network: {error}", info.name);
-                }
-            }
+            let _ = self.transition();
         }
         rolled_back.and(self.start_attendant())
     }

@@ -3,6 +3,7 @@
 mod attendant;
 mod checkpoints;
 mod doorway;
+mod ports;
 mod stopped;
 mod suspend;
 mod transition;

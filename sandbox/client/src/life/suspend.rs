@@ -2,16 +2,19 @@
 
 use std::fs;
 use std::sync::Arc;
+use std::time::Duration;
 
 use calve_home::Directory;
 use calve_protocol::control::{Activity, Request, SavedCost};
 use calve_store::Store;
 
-use super::doorway;
+use super::doorway::Doorway;
 use super::transition::Transition;
 use crate::connection::Waker;
 use crate::error::from_store;
 use crate::{Error, Home, Phase, Progress, Result, Sandbox};
+
+const ATTENDANT_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Sandbox {
     /// Saves what has changed in the sandbox, and ends its VM. It then holds no RAM, and outlasts a
@@ -30,11 +33,12 @@ impl Sandbox {
     /// ```
     pub fn suspend(&self) -> Result<()> {
         let transition = self.transition()?;
-        let suspended = match transition.record.info.is_suspended {
-            true => Ok(()),
-            false => suspend(transition, None, false).map(drop),
-        };
-        suspended.and_then(|()| self.await_doorway())
+        let doorway = transition.open_doorway(Vec::new());
+        match transition.record.info.is_suspended {
+            true => drop(transition),
+            false => drop(suspend(transition, None, false)?),
+        }
+        self.leave_ports_to_attendant(doorway)
     }
 
     /// As [`Self::suspend`], and also pushes that instant to `s3://BUCKET/NAME` or
@@ -43,7 +47,10 @@ impl Sandbox {
     pub fn suspend_to(&self, url: &str, progress: impl Fn(Progress) + Sync) -> Result<()> {
         let store_error = |error| from_store(url, error);
         let store = url.parse().and_then(Store::from_env).map_err(store_error)?;
-        let pushed = suspend(self.transition()?, None, true).and_then(|transition| {
+        let mut transition = self.transition()?;
+        transition.wake()?;
+        let doorway = transition.open_doorway(Vec::new());
+        let pushed = suspend(transition, None, true).and_then(|transition| {
             let snapshot = transition.states.export();
             let report = |done_bytes, total_bytes| {
                 progress(Progress { phase: Phase::Uploading, done_bytes, total_bytes });
@@ -52,7 +59,7 @@ impl Sandbox {
             let _ = fs::remove_dir_all(snapshot);
             pushed.map(drop).map_err(store_error)
         });
-        pushed.and(self.await_doorway())
+        pushed.and(self.leave_ports_to_attendant(doorway))
     }
 
     /// Lets a suspended sandbox go on, with the name, address, ports, shares, limits and processes
@@ -66,10 +73,18 @@ impl Sandbox {
         Transition::begin(&self.home, &self.connection.directory, self.name())
     }
 
-    /// Waits until a connection to a published port would wake the sandbox.
-    fn await_doorway(&self) -> Result<()> {
+    /// Holds the ports until a connection to one would wake the sandbox. The caller must not have
+    /// the turn.
+    pub(super) fn leave_ports_to_attendant(&self, doorway: Result<Option<Doorway>>) -> Result<()> {
         self.start_attendant()?;
-        doorway::await_open(&self.connection.directory);
+        let problem = match doorway {
+            _ if !self.connection.directory.is_suspended() => return Ok(()),
+            Ok(None) => return Ok(()),
+            Ok(Some(doorway)) if doorway.is_borrowed_within(ATTENDANT_TIMEOUT) => return Ok(()),
+            Ok(Some(_)) => "no process has taken its ports over".into(),
+            Err(error) => error.to_string(),
+        };
+        log::warn!("a connection cannot wake {:?} yet: {problem}", self.name());
         Ok(())
     }
 }

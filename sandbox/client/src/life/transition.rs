@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 use calve_home::Directory;
 use calve_home::saved::{Place, SavedState, SavedStates};
 use calve_protocol::control::{Reply, Request};
+use calve_protocol::ports::Listener;
 use calve_protocol::record::Record;
 use calve_protocol::takeover::Handover;
 use calve_protocol::{Fd, channel};
 use serde::de::DeserializeOwned;
 
-use super::doorway;
+use super::doorway::{self, Doorway};
 use crate::error::{During, from_protocol, from_wire};
 use crate::start::{Purpose, Successor, Vacancy};
 use crate::stop_watcher::has_stopped;
@@ -65,6 +66,24 @@ impl<'a> Transition<'a> {
         &self.record.info.name
     }
 
+    pub(super) fn is_running(&self) -> bool {
+        !self.record.info.is_suspended && self.record.stop().is_none()
+    }
+
+    /// Holds the sandbox's ports, if it has any, so that they stay taken while it has no supervisor.
+    /// `known` are listeners that the caller has for them.
+    pub(super) fn open_doorway(&self, mut known: Vec<Listener>) -> Result<Option<Doorway>> {
+        let published = &self.record.info.settings.published;
+        if published.is_empty() || self.record.stop().is_some() {
+            return Ok(None);
+        }
+        if self.is_running() {
+            known = self.request(&Request::Listeners)?;
+        }
+        let listeners = doorway::gather(&self.states, published, known)?;
+        Doorway::open(&self.states, listeners).map(Some).during(|| "hold the sandbox's ports")
+    }
+
     /// Resumes the sandbox if it is suspended, and fails if it has stopped.
     pub(super) fn wake(&mut self) -> Result<()> {
         if let Some(stop) = self.record.stop() {
@@ -96,9 +115,8 @@ impl<'a> Transition<'a> {
 
     /// Starts a VM from `state`, beside any that the sandbox has.
     pub(super) fn replace_vm(&self, state: SavedState, purpose: Purpose) -> Result<Successor> {
-        let is_running = !self.record.info.is_suspended && self.record.stop().is_none();
-        let handed_over = if is_running { self.ask_for_handover()? } else { None };
-        let vacancy = match handed_over {
+        let handed_over = if self.is_running() { self.ask_for_handover()? } else { None };
+        let mut vacancy = match handed_over {
             Some((handover, socket)) => Vacancy {
                 record: current_record(self.directory, self.name())?,
                 handover,
@@ -109,12 +127,20 @@ impl<'a> Transition<'a> {
                     self.home.registry()?.take_over(self.directory).map_err(from_protocol)?;
                 let (directory, record) =
                     locked.ok_or_else(|| Error::NotFound(self.name().into()))?;
-                doorway::close(&self.states);
-                let handover =
-                    Handover { directory: Fd::new(directory), lease: Vec::new(), owner: None };
+                let handover = Handover {
+                    directory: Fd::new(directory),
+                    lease: Vec::new(),
+                    owner: None,
+                    listeners: Vec::new(),
+                };
                 Vacancy { record, handover, predecessor: None }
             }
         };
+        if purpose != Purpose::ReachFiles {
+            let known = std::mem::take(&mut vacancy.handover.listeners);
+            let published = &vacancy.record.info.settings.published;
+            vacancy.handover.listeners = doorway::gather(&self.states, published, known)?;
+        }
         Successor::start(self.home, vacancy, state, purpose)
     }
 

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use calve_agent::{Identified, Identity, RandomState};
 use calve_arch::cpu::CpuConfig;
 use calve_home::Directory;
-use calve_protocol::control::Request;
+use calve_protocol::control::{Reply, Request};
 use calve_protocol::launch::{BootSpec, Event, LaunchSpec, SUPERVISE_FLAG, VERSION, VmSource};
 use calve_protocol::manifest::NetworkKind;
 use calve_protocol::network::{GATEWAY_V6, GUEST_V6, PREFIX_LEN_V6};
@@ -72,6 +72,7 @@ impl Plan<'_> {
         if learns_start {
             let _ = sandbox.connection.send(&Request::Identified);
         }
+        self.publish(&sandbox.connection)?;
         // Other clients can reach the agent from here on.
         let socket = |name| sandbox.connection.directory.file(name);
         if let Err(cause) = fs::rename(socket(Directory::STARTING_AGENT), socket(Directory::AGENT))
@@ -127,6 +128,18 @@ impl Plan<'_> {
                 Err(error) => return Err(self.start_error(connection, error)),
             }
         }
+    }
+
+    /// Until the guest has its identity, connections only wait.
+    fn publish(&self, connection: &Connection) -> Result<()> {
+        if self.listeners.is_empty() {
+            return Ok(());
+        }
+        let listeners = self.listeners.clone();
+        let request = connection.request_to_publish(Directory::STARTING_AGENT, listeners)?;
+        let reply = connection.send(&request).and_then(|socket| channel::receive(&socket));
+        let reply: Reply<()> = reply.during(|| "get an answer from the sandbox's supervisor")?;
+        reply.map_err(from_wire)
     }
 
     fn start_error(&self, connection: &Connection, error: calve_agent::Error) -> Error {

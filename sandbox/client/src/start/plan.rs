@@ -4,6 +4,7 @@ use std::path::Path;
 
 use calve_protocol::launch::{RestoreSpec, WorkingSetSpec};
 use calve_protocol::manifest::{Manifest, NetworkKind};
+use calve_protocol::ports::Listener;
 use calve_protocol::settings::{Origin, Settings};
 use calve_protocol::{Fd, Text};
 
@@ -12,7 +13,7 @@ use super::shares;
 use crate::error::from_protocol;
 use crate::home::check_name;
 use crate::source::{OpenSnapshot, Source};
-use crate::{Builder, Error, Home, Network, Progress, Result};
+use crate::{Builder, Error, Home, Network, Progress, Result, ports};
 
 pub(super) struct Plan<'a> {
     pub(super) builder: &'a Builder,
@@ -20,6 +21,8 @@ pub(super) struct Plan<'a> {
     pub(super) manifest: Manifest,
     pub(super) settings: Settings,
     pub(super) files: Files,
+    /// The sockets of a new sandbox's published ports.
+    pub(super) listeners: Vec<Listener>,
     /// What lies over the root disk of a sandbox that is booted again.
     pub(super) layers: Vec<Fd>,
 }
@@ -56,6 +59,7 @@ impl<'a> Plan<'a> {
             Network::Tap => NetworkKind::Tap,
             Network::User => NetworkKind::User,
         });
+        let listeners = ports::bind_all(&builder.published)?;
         let has_disk = !matches!(builder.source, Source::KernelAlone);
         let (vcpus, memory_mib) = (builder.vcpus.unwrap_or(1), builder.memory_mib.unwrap_or(512));
         let mut home = builder.home.clone().map_or_else(Home::from_env, Ok)?;
@@ -85,17 +89,12 @@ impl<'a> Plan<'a> {
         if manifest.network != NetworkKind::None && !manifest.has_interface {
             return Err(Error::Config("the snapshot was made without a network interface".into()));
         }
-        if manifest.network != NetworkKind::User && !builder.published.is_empty() {
-            return Err(Error::Config(
-                "publishing a port needs the user network (--net user)".into(),
-            ));
-        }
-        settings.published = builder.published.clone();
+        settings.published = calve_protocol::ports::describe(&listeners);
         settings.shares = manifest.shares.clone();
         settings.shares.retain(|share| manifest.has_disk || !share.is_host_tools());
         settings.origin = origin(builder);
         settings.relaunch = builder.relaunch();
-        Ok(Self { builder, home, manifest, settings, files, layers: Vec::new() })
+        Ok(Self { builder, home, manifest, settings, files, listeners, layers: Vec::new() })
     }
 }
 

@@ -65,7 +65,6 @@ impl Plan<'_> {
         let obstacles = [
             (matches!(self.files, Files::Boot(_)), "is booted"),
             (!builder.shares.is_empty(), "has shared directories"),
-            (!builder.published.is_empty(), "has published ports"),
             (is_debugged, "is debugged or traced"),
             (!builder.prefetches, "does not prefetch"),
         ];

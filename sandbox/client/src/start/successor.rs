@@ -100,6 +100,7 @@ impl Successor {
             manifest,
             settings,
             files,
+            listeners: Vec::new(),
             layers: disk.collect(),
         };
         let takeover = Takeover { record, handover, predecessor, overlay, exit_code };

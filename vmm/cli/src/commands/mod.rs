@@ -23,6 +23,7 @@ mod inspect_sandbox;
 mod logs;
 mod manuals;
 mod pool;
+mod port;
 mod process;
 mod prune;
 mod ps;
@@ -74,6 +75,7 @@ enum Command {
     Cp(cp::Args),
     #[command(subcommand)]
     Fs(fs::Command),
+    Port(port::Args),
     Ps(ps::Args),
     Stats(stats::Args),
     Logs(logs::Args),
@@ -168,6 +170,7 @@ pub(crate) fn run() -> u8 {
         Command::Process(command) => process::run(command),
         Command::Fs(command) => fs::run(command),
         Command::Cp(args) => cp::run(&args),
+        Command::Port(args) => port::run(&args),
         Command::Ps(args) => ps::run(&args),
         Command::Logs(args) => logs::run(&args),
         Command::Stats(args) => stats::run(&args),

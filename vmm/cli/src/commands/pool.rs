@@ -20,7 +20,7 @@ static IS_CLOSING: AtomicBool = AtomicBool::new(false);
 #[command(after_help = "\
 It runs until it is interrupted, and prints `ready` each time that it has become full.
 A `calve clone` of the snapshot takes a clone if it has the same --net and --no-jail, and no
-limit, --share, --publish or debugging flag. Otherwise, or if the pool is empty, it starts one cold.
+limit, --share or debugging flag. Otherwise, or if the pool is empty, it starts one cold.
 
 Example:
   calve pool py.snap -n 8 &

@@ -68,13 +68,16 @@ impl Pool {
     /// Restores the first clone, and makes the rest of `size` in the background.
     ///
     /// A clone is taken only by a start with the same network and jail as `builder`, and with no
-    /// shared directory, published port or debugging. Its name, input, variables, directory, user
+    /// shared directory or debugging. Its name, input, variables, directory, user, published ports
     /// and time to live are that start's own. It has prefetched the working set of the builder's
     /// [job](Builder::job) or, without one, of the job that last ran.
     pub fn start(builder: &Builder, size: usize) -> Result<Self> {
         if !(1..=Self::MAX_SIZE).contains(&size) {
             let limit = Self::MAX_SIZE;
             return Err(Error::Config(format!("a pool has 1 to {limit} clones, and not {size}")));
+        }
+        if !builder.published.is_empty() {
+            return Err(Error::Config("a pool has no ports; give them to each clone".into()));
         }
         // A clone that waits must not depend on a store.
         let builder = builder.clone().without_streaming();
