@@ -10,6 +10,7 @@ use std::time::Duration;
 use calve_protocol::Text;
 use calve_protocol::launch::{GdbSpec, JobId};
 use calve_protocol::manifest::{Defaults, Share};
+use calve_protocol::network::policy::RuleChanges;
 use calve_protocol::settings::{Change, Settings};
 
 use crate::source::{LocalSnapshot, Source, StoredSnapshot};
@@ -34,6 +35,7 @@ pub struct Builder {
     pub(crate) inherited: Settings,
     pub(crate) changes: Vec<Change>,
     pub(crate) network: Option<Network>,
+    pub(crate) rules: RuleChanges,
     pub(crate) published: Vec<(SocketAddrV4, u16)>,
     pub(crate) shares: Vec<Share>,
     pub(crate) defaults: Defaults,
@@ -63,7 +65,8 @@ pub enum Network {
     /// A tap device and a /30 in the sandbox's own network namespace. It reaches nothing until you
     /// connect that namespace.
     Tap,
-    /// Outbound connections, which a confined process makes from the host.
+    /// Outbound connections, which a confined process makes from the host. They reach only public
+    /// addresses, unless [`Builder::allow`] says otherwise.
     User,
 }
 
@@ -87,6 +90,7 @@ impl Builder {
             inherited: Settings::default(),
             changes: Vec::new(),
             network: None,
+            rules: RuleChanges::default(),
             published: Vec::new(),
             shares: Vec::new(),
             defaults: Defaults::default(),
@@ -245,6 +249,36 @@ impl Builder {
     /// Sets the network. The default is none or, for a clone, the same kind as its parent's.
     pub fn network(self, network: Network) -> Self {
         Self { network: Some(network), ..self }
+    }
+
+    /// Lets the [user network](Network::User) reach a name, `*.name`, an address, a CIDR range or
+    /// `private`, on any port or with `:PORT` on that one. Once a name or a public address is
+    /// allowed, no other is, not even those that a clone would inherit. A loopback, link-local or
+    /// metadata address, or one of the host's own, opens only to a rule for that one address.
+    ///
+    /// ```no_run
+    /// use calve_sandbox::{Builder, Network};
+    ///
+    /// let builder = Builder::from_image("python:3.13-slim").network(Network::User);
+    /// let sandbox = builder.allow("pypi.org").allow("*.pythonhosted.org:443").start()?;
+    /// # Ok::<(), calve_sandbox::Error>(())
+    /// ```
+    pub fn allow(mut self, rule: impl Into<String>) -> Self {
+        self.rules.allow.push(rule.into());
+        self
+    }
+
+    /// Keeps the user network from reaching hosts, which are written as for [`Self::allow`]. The
+    /// more specific rule wins, and this one wins a tie.
+    pub fn deny(mut self, rule: impl Into<String>) -> Self {
+        self.rules.deny.push(rule.into());
+        self
+    }
+
+    /// Gives a clone none of the rules of its snapshot or its parent.
+    pub fn reset_rules(mut self) -> Self {
+        self.rules.resets = true;
+        self
     }
 
     /// Forwards a TCP port on the host to one in the guest, where the server may listen on just the

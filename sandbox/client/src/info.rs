@@ -57,6 +57,10 @@ pub struct Info {
     pub limits: Limits,
     /// The host's addresses that are forwarded, each to a port of the guest's.
     pub published: Vec<(SocketAddrV4, u16)>,
+    /// The rules that [allow](crate::Builder::allow) hosts.
+    pub allowed: Vec<String>,
+    /// The rules that [deny](crate::Builder::deny) hosts.
+    pub denied: Vec<String>,
     /// The directories that were shared with it.
     pub shares: Vec<SharedDirectory>,
     /// What it was started from, unless another release of calve started it.
@@ -104,6 +108,8 @@ impl Info {
             labels: settings.labels,
             limits: Limits::of(settings.limits),
             published: settings.published,
+            allowed: settings.policy.allow.into_iter().map(String::from).collect(),
+            denied: settings.policy.deny.into_iter().map(String::from).collect(),
             shares: settings.shares.iter().map(SharedDirectory::of).collect(),
             origin: settings.origin.and_then(Origin::of),
         }

@@ -34,6 +34,8 @@ pub enum Log {
     Output,
     /// The guest kernel's console, and the VMM's own messages.
     Console,
+    /// A line for each connection, datagram or DNS query that the user network has refused.
+    Denials,
 }
 
 impl Log {
@@ -41,6 +43,7 @@ impl Log {
         match self {
             Self::Output => LogFiles::OUTPUT,
             Self::Console => LogFiles::CONSOLE,
+            Self::Denials => LogFiles::DENIALS,
         }
     }
 }

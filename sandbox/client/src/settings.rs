@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use calve_protocol::manifest::Share;
+use calve_protocol::network::policy::RuleChanges;
 use calve_protocol::settings::{self, Change};
 
 /// How fast a sandbox may work. `None` is no limit.
@@ -124,6 +125,40 @@ impl Update {
     /// Removes a label, if the sandbox has it.
     pub fn remove_label(self, key: impl Into<String>) -> Self {
         self.and(Change::Label(key.into(), None))
+    }
+
+    /// Adds a rule that [allows](crate::Builder::allow) hosts, in place of one that denies exactly
+    /// the same.
+    pub fn allow(self, rule: impl Into<String>) -> Self {
+        self.and_rules(|rules| rules.allow.push(rule.into()))
+    }
+
+    /// Adds a rule that [denies](crate::Builder::deny) hosts. Open connections to them are reset.
+    pub fn deny(self, rule: impl Into<String>) -> Self {
+        self.and_rules(|rules| rules.deny.push(rule.into()))
+    }
+
+    /// Removes a rule of either kind, if the sandbox has it, before any is added. If that empties
+    /// an allow-list, `public` is denied.
+    pub fn remove_rule(self, rule: impl Into<String>) -> Self {
+        self.and_rules(|rules| rules.remove.push(rule.into()))
+    }
+
+    /// Removes all the rules that allow or deny hosts, before any is added.
+    pub fn reset_rules(self) -> Self {
+        self.and_rules(|rules| rules.resets = true)
+    }
+
+    /// They are all one change, so that their order does not matter.
+    fn and_rules(mut self, add: impl FnOnce(&mut RuleChanges)) -> Self {
+        let mut rules = RuleChanges::default();
+        for earlier in self.0.extract_if(.., |change| matches!(change, Change::Rules(_))) {
+            if let Change::Rules(earlier) = earlier {
+                rules = earlier;
+            }
+        }
+        add(&mut rules);
+        self.and(Change::Rules(rules))
     }
 
     fn and(mut self, change: Change) -> Self {

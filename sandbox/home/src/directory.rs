@@ -42,6 +42,9 @@ impl LogFiles {
     /// The log of the guest's console and of the worker.
     pub const CONSOLE: Self =
         Self { older: "console.old", newer: "console", error: "console.error" };
+    /// The log of what the user network has refused.
+    pub const DENIALS: Self =
+        Self { older: "denials.old", newer: "denials", error: "denials.error" };
 }
 
 /// One sandbox's directory. It stays the same one even if the name is taken again.
@@ -210,8 +213,8 @@ impl Directory {
             removed => removed?,
         }
         let sockets = Self::PARKED_SOCKETS.into_iter().flatten().chain([Self::STARTING_AGENT]);
-        let logs =
-            [LogFiles::OUTPUT, LogFiles::CONSOLE].map(|log| [log.older, log.newer, log.error]);
+        let logs = [LogFiles::OUTPUT, LogFiles::CONSOLE, LogFiles::DENIALS]
+            .map(|log| [log.older, log.newer, log.error]);
         let rest = [SNAPSHOT_TARGET, NEXT_RECORD, RECORD, STAMP];
         for name in logs.into_iter().flatten().chain(sockets).chain(rest) {
             match fs::remove_file(self.file(name)) {

@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::rc::Rc;
 use std::time::Duration;
 
 use calve_protocol::control::Reply;
@@ -13,6 +14,7 @@ use tokio::io::Interest;
 use tokio::net::TcpListener;
 use tokio::task::spawn_local;
 
+use crate::egress::Egress;
 use crate::readiness::watch;
 use crate::stack::{Stack, relay};
 
@@ -20,7 +22,7 @@ use crate::stack::{Stack, relay};
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Returns once the supervisor has gone.
-pub(crate) async fn serve(socket: UnixStream, stack: Stack) -> io::Result<()> {
+pub(crate) async fn serve(socket: UnixStream, stack: Stack, egress: Rc<Egress>) -> io::Result<()> {
     let watched = watch(OwnedFd::from(socket.try_clone()?), Interest::READABLE)?;
     let peek =
         |_: &_| Ok(rustix::net::recv(&socket, &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT)?);
@@ -28,13 +30,14 @@ pub(crate) async fn serve(socket: UnixStream, stack: Stack) -> io::Result<()> {
         // The supervisor sends a message whole, so once it has begun this does not block for long.
         watched.async_io(Interest::READABLE, peek).await?;
         let request = channel::receive(&socket)?;
-        let reply: Reply<()> = carry_out(request, &stack).map_err(Into::into);
+        let reply: Reply<()> = carry_out(request, &stack, &egress).map_err(Into::into);
         channel::send(&socket, &reply)?;
     }
 }
 
-fn carry_out(request: NetRequest, stack: &Stack) -> Result<()> {
+fn carry_out(request: NetRequest, stack: &Stack, egress: &Egress) -> Result<()> {
     match request {
+        NetRequest::SetPolicy(policy) => egress.set_policy(policy),
         NetRequest::Listen { listener, guest_port } => {
             let listener = adopt(listener).during(|| "listen on a published port")?;
             spawn_local(pass_connections(listener, guest_port, stack.clone()));

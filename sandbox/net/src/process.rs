@@ -6,8 +6,9 @@ use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 
 use calve_jailer::{Cgroup, Jail, Root, seccomp};
+use calve_protocol::network::policy::{Policy, ProxySettings};
 use calve_protocol::worker::JailUser;
-use calve_protocol::{During, Error, Result, Subnet};
+use calve_protocol::{During, Error, Fd, Result, Subnet};
 use rustix::process::{self, DumpableBehavior, Pid, Resource, Signal};
 use tokio::task::{LocalSet, spawn_local};
 
@@ -29,6 +30,12 @@ pub struct NetSpec {
     pub control: UnixStream,
     /// Takes its own log.
     pub console: PipeWriter,
+    /// What the guest may reach.
+    pub policy: Policy,
+    /// The file that holds the owner's [`ProxySettings`].
+    pub proxy: Option<Fd>,
+    /// Takes a line for each flow or query that is refused.
+    pub denials: PipeWriter,
     /// Whom the sandbox runs as, if it is jailed. Otherwise this process has only its seccomp filter.
     pub jail: Option<JailUser>,
     /// The cgroups that it has yet to join.
@@ -53,9 +60,10 @@ impl NetSpec {
         self.close_other_fds()?;
         self.cgroups.iter().try_for_each(Cgroup::join)?;
         heap::map_large_buffers();
-        let denials = self.console.try_clone().during(|| "duplicate an fd")?;
-        let (policy, proxy, secrets) = Default::default();
-        let egress = Egress::new(self.subnet, policy, &proxy, secrets, denials);
+        let proxy = self.proxy.as_ref().map(|fd| ProxySettings::from_file(fd.file())).transpose();
+        let proxy = proxy.during(|| "read the proxy settings")?.unwrap_or_default();
+        let denials = self.denials.try_clone().during(|| "duplicate an fd")?;
+        let egress = Egress::new(self.subnet, self.policy.clone(), &proxy, Rc::default(), denials);
         let egress = Rc::new(egress.during(|| "watch the host's routes")?);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let runtime = runtime.during(|| "start an event loop")?;
@@ -64,7 +72,7 @@ impl NetSpec {
         let tasks = LocalSet::new();
         let served = tasks.block_on(&runtime, async {
             let stack = Stack::new(self.link, self.subnet)?;
-            spawn_local(control::serve(self.control, stack.clone()));
+            spawn_local(control::serve(self.control, stack.clone(), egress.clone()));
             stack.run(|flow| drop(spawn_local(egress.clone().serve(flow)))).await;
             std::io::Result::Ok(())
         });
@@ -81,7 +89,9 @@ impl NetSpec {
         rustix::stdio::dup2_stdin(rustix::stdio::stdout())
             .and_then(|()| rustix::stdio::dup2_stderr(&self.console))
             .during(|| "redirect its streams")?;
-        let kept = [self.link.as_raw_fd(), self.control.as_raw_fd(), self.console.as_raw_fd()];
+        let mut kept = vec![self.link.as_raw_fd(), self.control.as_raw_fd()];
+        kept.extend([&self.console, &self.denials].map(AsRawFd::as_raw_fd));
+        kept.extend(self.proxy.iter().map(|fd| fd.file().as_raw_fd()));
         // SAFETY: The process uses only those, and exits without returning to the others' owners.
         Ok(unsafe { calve_jailer::close_all_but(&kept) }?)
     }

@@ -46,6 +46,8 @@ pub struct LaunchSpec {
     pub is_jailed: bool,
     /// The value of `CALVE_CGROUP`, since a supervisor has none of its owner's variables.
     pub cgroup: Option<String>,
+    /// For the user network, the owner's [proxy settings](crate::network::policy::ProxySettings).
+    pub proxy: Option<Fd>,
     /// Whether the console is also copied to the supervisor's standard error.
     pub shows_console: bool,
     /// Whether the time of each phase of the start goes to the console's log.

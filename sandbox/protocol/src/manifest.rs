@@ -8,9 +8,12 @@ use calve_vm::{MAX_MEMORY_MIB, MAX_VCPUS};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{During, Error, Result};
+use crate::network::policy::Policy;
 use crate::text::Text;
 
 const VERSION: u32 = 1;
+/// Only for a manifest that has rules. A release that would ignore them refuses it instead.
+const VERSION_WITH_POLICY: u32 = 2;
 const MAX_LEN: usize = 1 << 20;
 
 /// The id of the root drive.
@@ -23,7 +26,7 @@ pub const HOST_TOOLS: [&str; 6] = ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/
 
 /// A sandbox's size, devices and defaults.
 ///
-/// Every later release reads this version. A field that an older one may ignore is added with a
+/// Every later release reads these versions. A field that an older one may ignore is added with a
 /// default; any other change takes a new version.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Manifest {
@@ -43,6 +46,9 @@ pub struct Manifest {
     /// Its shared directories, in the order of their devices.
     #[serde(default)]
     pub shares: Vec<Share>,
+    /// The rules that it passes on to clones. A sandbox's own are in its settings.
+    #[serde(default, skip_serializing_if = "Policy::is_default")]
+    policy: Policy,
 }
 
 /// A directory of the host's that is mounted in the guest.
@@ -130,7 +136,20 @@ impl Manifest {
             network,
             defaults: Defaults::default(),
             shares: Vec::new(),
+            policy: Policy::default(),
         }
+    }
+
+    /// The manifest for a snapshot or a fork that is to pass `policy` on.
+    pub fn with_policy(&self, policy: Policy) -> Self {
+        let version = if policy.is_default() { self.version } else { VERSION_WITH_POLICY };
+        Self { version, policy, ..self.clone() }
+    }
+
+    /// The reverse of [`Self::with_policy`].
+    pub fn take_policy(&mut self) -> Policy {
+        self.version = VERSION;
+        std::mem::take(&mut self.policy)
     }
 
     /// The content of `sandbox.json`. It fails if that would be too long to be read back.
@@ -163,6 +182,7 @@ impl Manifest {
     pub fn check(&self) -> Result<()> {
         let Self { version, vcpus, memory_mib, .. } = self;
         check_version(*version)?;
+        self.policy.check().map_err(damaged)?;
         if (1..=MAX_VCPUS).contains(vcpus) && (1..=MAX_MEMORY_MIB).contains(memory_mib) {
             return Ok(());
         }
@@ -172,9 +192,9 @@ impl Manifest {
 
 fn check_version(version: u32) -> Result<()> {
     match version {
-        VERSION => Ok(()),
+        VERSION | VERSION_WITH_POLICY => Ok(()),
         _ => Err(Error::Config(format!(
-            "the snapshot's sandbox.json is version {version}, and this calve reads {VERSION}; upgrade calve"
+            "the snapshot's sandbox.json is version {version}, and this calve reads up to {VERSION_WITH_POLICY}; upgrade calve"
         ))),
     }
 }
@@ -218,7 +238,8 @@ pub(crate) mod tests {
     #[test]
     fn what_no_release_has_written_is_refused_in_a_short_line() {
         for (field, value, cause) in [
-            ("version", json!(2), "upgrade calve"),
+            ("version", json!(3), "upgrade calve"),
+            ("policy", json!({"deny": ["a b"]}), "not a network rule"),
             ("vcpus", json!(0), "0 vCPUs"),
             ("memory_mib", json!(u64::MAX), "no machine"),
             ("network", json!("\x1b[2J".repeat(9999)), "unknown variant"),

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::manifest::Share;
+use crate::network::policy::{Policy, RuleChanges};
 use crate::relaunch::Relaunch;
 use crate::text::Text;
 
@@ -33,6 +34,8 @@ pub struct Settings {
     /// The directories that the user has shared. They are here to be shown: the manifest's are
     /// the ones that are served.
     pub shares: Vec<Share>,
+    /// What its guest may reach through the user network.
+    pub policy: Policy,
     /// What it was started from.
     pub origin: Option<Origin>,
     /// What a later VM of its needs to know of its builder.
@@ -94,6 +97,8 @@ pub enum Change {
     TimeToLive(Option<Duration>),
     /// Of the label with this key.
     Label(String, Option<String>),
+    /// Of [`Settings::policy`].
+    Rules(RuleChanges),
 }
 
 impl Settings {
@@ -106,6 +111,7 @@ impl Settings {
                 Change::DiskIops(rate) => self.limits.disk_iops = check_rate(rate)?,
                 Change::NetworkRate(rate) => self.limits.network_rate = check_rate(rate)?,
                 Change::TimeToLive(time) => self.set_time_to_live(time),
+                Change::Rules(ref rules) => self.policy = self.policy.with(rules)?,
                 Change::Label(ref key, None) => drop(self.labels.remove(key)),
                 Change::Label(ref key, Some(ref value)) => {
                     check_label(key, value)?;

@@ -1,6 +1,6 @@
 //! The network process, as its supervisor sees it.
 
-use std::io;
+use std::io::{self, PipeReader};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
@@ -23,17 +23,24 @@ const LINK_BUFFER_LEN: usize = 1 << 20;
 pub(crate) struct NetworkProcess {
     pidfd: OwnedFd,
     control: Mutex<UnixStream>,
+    /// Brings the lines of its log of denials.
+    pub(crate) denials: PipeReader,
 }
 
 impl NetworkProcess {
-    /// Forks it, and does not wait for it. `control` is the other end of the one in `spec`. This
-    /// process must have one thread.
-    pub(crate) fn fork(mut spec: NetSpec, control: UnixStream) -> Result<Self> {
+    /// Forks it, and does not wait for it. `control` and `denials` are the other ends of those
+    /// in `spec`. This process must have one thread.
+    pub(crate) fn fork(
+        mut spec: NetSpec,
+        control: UnixStream,
+        denials: PipeReader,
+    ) -> Result<Self> {
         control.set_read_timeout(Some(ANSWER_TIMEOUT)).during(|| "set a socket's timeout")?;
         let Some(pid) = calve_jailer::fork(false, &mut spec.cgroups)? else { spec.run() };
         let pid = Pid::from_raw(pid as i32).expect("a child's pid is positive");
         let pidfd = process::pidfd_open(pid, PidfdFlags::empty());
-        Ok(Self { pidfd: pidfd.during(|| "watch the network process")?, control: control.into() })
+        let pidfd = pidfd.during(|| "watch the network process")?;
+        Ok(Self { pidfd, control: control.into(), denials })
     }
 
     /// It becomes readable when the process has exited.

@@ -39,7 +39,8 @@ pub(crate) fn publish(
 ) -> Result<SnapshotCost> {
     let parent = parent.map(Chain::open).transpose()?;
     let mut writer = create(running, Destination::Directory { path, parent })?;
-    writer.add_manifest(&running.manifest.to_json()?)?;
+    let policy = running.record().info.settings.policy.clone().narrowed();
+    writer.add_manifest(&running.manifest.with_policy(policy).to_json()?)?;
     let (cost, pages) = save(running, tasks, writer.files())?;
     writer.publish_if(pages, is_still_wanted)?;
     Ok(cost)
@@ -71,7 +72,8 @@ pub(crate) fn fork(running: &Running<'_>) -> Result<Forked> {
     };
     let state = Fd::new(open_read_only(&files.state)?);
     let snapshot = SnapshotFds { disk, state, memory: MemoryFds::of(&image) };
-    Ok(Forked { cost, manifest: running.manifest.clone(), snapshot })
+    let manifest = running.manifest.with_policy(running.record().info.settings.policy.clone());
+    Ok(Forked { cost, manifest, snapshot })
 }
 
 pub(crate) fn record_working_set(running: &Running<'_>, snapshot: &Path) -> Result<()> {

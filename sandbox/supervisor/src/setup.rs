@@ -108,8 +108,20 @@ pub(crate) fn start<'a>(
             let (own_control, control) = UnixStream::pair().during(|| "create a socket")?;
             let console = fds.console.try_clone().during(|| "duplicate an fd")?;
             let (jail, cgroups) = (is_jailed.then(|| user.in_jail()), cgroups.clone());
-            let spec = NetSpec { subnet, link, control, console, jail, cgroups, supervisor };
-            Some((spec, own_control))
+            let (own_denials, denials) = io::pipe().during(|| "create a pipe")?;
+            let spec = NetSpec {
+                subnet,
+                link,
+                control,
+                console,
+                policy: spec.settings.policy,
+                proxy: spec.proxy,
+                denials,
+                jail,
+                cgroups,
+                supervisor,
+            };
+            Some((spec, own_control, own_denials))
         }
         None => None,
     };
@@ -125,7 +137,9 @@ pub(crate) fn start<'a>(
         supervisor,
     };
     let worker = WorkerProcess::fork(worker, own.exit)?;
-    let network = network.map(|(spec, control)| NetworkProcess::fork(spec, control)).transpose()?;
+    let network = network
+        .map(|(spec, control, denials)| NetworkProcess::fork(spec, control, denials))
+        .transpose()?;
     let file_servers = FileServers::start(&manifest.shares, own.shares)?;
     record.info.warnings.extend(user.map_into(worker.id(), &own.tasks));
     record.info.pid = worker.id();

@@ -5,7 +5,10 @@ use std::path::PathBuf;
 
 use calve_home::Registry;
 use calve_jailer::cgroup;
-use calve_protocol::settings::{Change, Limits};
+use calve_protocol::manifest::NetworkKind;
+use calve_protocol::network::NetRequest;
+use calve_protocol::network::policy::{self, Policy};
+use calve_protocol::settings::{Change, Settings};
 use calve_protocol::worker::{Event, Task};
 use calve_protocol::{Error, Result, lock};
 
@@ -19,11 +22,11 @@ pub(crate) fn update(running: &Running<'_>, changes: &[Change]) -> Result<()> {
         return store(running, changes);
     }
     let tasks = lock(&running.tasks);
-    let settings = running.record().info.settings.clone();
-    let (old, new) = (settings.limits, settings.with(changes)?.limits);
-    enforce(running, &tasks, old, new)
+    let old = running.record().info.settings.clone();
+    let new = old.clone().with(changes)?;
+    enforce(running, &tasks, &old, &new)
         .and_then(|()| store(running, changes))
-        .inspect_err(|_| drop(enforce(running, &tasks, new, old)))
+        .inspect_err(|_| drop(enforce(running, &tasks, &new, &old)))
 }
 
 fn store(running: &Running<'_>, changes: &[Change]) -> Result<()> {
@@ -35,7 +38,16 @@ fn store(running: &Running<'_>, changes: &[Change]) -> Result<()> {
     Ok(())
 }
 
-fn enforce(running: &Running<'_>, tasks: &UnixStream, old: Limits, new: Limits) -> Result<()> {
+fn enforce(
+    running: &Running<'_>,
+    tasks: &UnixStream,
+    old: &Settings,
+    new: &Settings,
+) -> Result<()> {
+    if old.policy != new.policy {
+        set_policy(running, &new.policy)?;
+    }
+    let (old, new) = (old.limits, new.limits);
     if old.cpus != new.cpus {
         let cgroups = running.record().cgroups.clone();
         limit_cpu(&cgroups, running.manifest.vcpus, new.cpus)?;
@@ -43,6 +55,15 @@ fn enforce(running: &Running<'_>, tasks: &UnixStream, old: Limits, new: Limits) 
     match running.ask(tasks, &Task::LimitRates(new))? {
         Event::Limited => Ok(()),
         _ => Err(Error::UnexpectedAnswer),
+    }
+}
+
+fn set_policy(running: &Running<'_>, policy: &Policy) -> Result<()> {
+    match &running.network {
+        Some(network) if running.manifest.network == NetworkKind::User => {
+            network.ask(&NetRequest::SetPolicy(policy.clone()))
+        }
+        _ => Err(policy::needs_user_network()),
     }
 }
 

@@ -1,6 +1,6 @@
 //! The supervisor's main loop, which runs until the sandbox stops.
 
-use std::io::Read;
+use std::io::{PipeReader, Read};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::thread::{self, Scope};
@@ -167,6 +167,8 @@ fn serve<'s>(
     // Until it is needed, it has no thread of its own.
     let mut disk_full = running.disk_full.as_ref();
     let mut network = running.network.as_ref();
+    let mut denials = network.map(|network| &network.denials);
+    let mut denial_log = LogWriter::new(running.directory, LogFiles::DENIALS);
     loop {
         let (now, time_left) = (Instant::now(), running.record().info.settings.time_left());
         if time_left == Some(Duration::ZERO) {
@@ -186,15 +188,26 @@ fn serve<'s>(
             running.control.as_fd(),
             disk_full.map_or(running.worker.pidfd(), AsFd::as_fd),
             network.map_or(running.worker.pidfd(), NetworkProcess::pidfd),
+            denials.map_or(running.worker.pidfd(), AsFd::as_fd),
             owner.as_fd(),
         ];
         let mut polled = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         // A detached sandbox has no owner.
         let count = polled.len() - usize::from(running.is_detached());
         let _ = poll(&mut polled[..count], Timespec::try_from(timeout).ok().as_ref());
-        let [has_exited, has_output, has_client, is_disk_full, is_offline, has_owner_left] =
-            polled.map(|fd| !fd.revents().is_empty());
+        let [
+            has_exited,
+            has_output,
+            has_client,
+            is_disk_full,
+            is_offline,
+            has_denial,
+            has_owner_left,
+        ] = polled.map(|fd| !fd.revents().is_empty());
 
+        if has_denial {
+            denials = denials.filter(|pipe| copy(pipe, &mut denial_log));
+        }
         if has_exited || has_output && !copy_console(running, console) {
             return None;
         }
@@ -244,10 +257,14 @@ fn is_readable(fd: &impl AsFd) -> bool {
     poll(&mut [PollFd::new(fd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
 }
 
-/// Copies what has arrived to the log, and says whether the console is still open.
 fn copy_console(running: &Running<'_>, log: &mut LogWriter<'_>) -> bool {
+    copy(&running.console, log)
+}
+
+/// Copies what has arrived to the log, and says whether the pipe is still open.
+fn copy(mut pipe: &PipeReader, log: &mut LogWriter<'_>) -> bool {
     let mut buffer = [0; 4096];
-    let count = (&running.console).read(&mut buffer).unwrap_or(0);
+    let count = pipe.read(&mut buffer).unwrap_or(0);
     log.append(&buffer[..count]);
     count > 0
 }

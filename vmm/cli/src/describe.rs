@@ -108,6 +108,8 @@ pub(crate) fn to_json(info: &Info) -> Value {
         "labels": info.labels,
         "source": source(info).map(|(kind, name)| json!({"kind": kind, "name": name})),
         "address": info.address,
+        "allow": info.allowed,
+        "deny": info.denied,
         "ports": ports.collect::<Value>(),
         "shares": shares.collect::<Value>(),
         "pid": is_running.then_some(info.pid),

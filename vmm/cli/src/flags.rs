@@ -14,6 +14,7 @@ use crate::help;
 use crate::limit_flags::{LimitFlags, OrNone, parse_ttl};
 use crate::placeholder::numbered;
 use crate::process::OWN_PROGRAM;
+use crate::rule_flags::RuleFlags;
 use calve_store::units::parse_duration;
 
 /// How a command runs.
@@ -88,6 +89,8 @@ pub(crate) struct SandboxFlags {
     /// The kind of network [default: none, or for a clone its parent's kind]
     #[arg(long, help_heading = help::CONNECTIONS, value_name = "KIND")]
     net: Option<NetworkKind>,
+    #[command(flatten)]
+    rules: RuleFlags,
     /// Forward a host TCP port to the guest. ADDRESS defaults to 127.0.0.1, and PORT 0 is any that is free
     #[arg(short, long, help_heading = help::CONNECTIONS, value_name = "[ADDRESS:]PORT:GUEST_PORT")]
     publish: Vec<String>,
@@ -106,7 +109,7 @@ pub(crate) enum NetworkKind {
     None,
     /// A tap device in the sandbox's own network namespace, for you to connect
     Tap,
-    /// Outbound connections from the host, without root
+    /// Outbound connections to public addresses, without root
     User,
 }
 
@@ -126,6 +129,7 @@ impl SandboxFlags {
         !self.detach
             && self.name.is_none()
             && self.net.is_none()
+            && self.rules.is_empty()
             && self.publish.is_empty()
             && self.share.is_empty()
             && self.ttl.is_none()
@@ -156,6 +160,7 @@ impl SandboxFlags {
         if let Some(kind) = self.net {
             builder = builder.network(kind.into());
         }
+        builder = self.rules.apply(builder);
         if let Some(name) = &self.name {
             builder = builder.name(text(name));
         }

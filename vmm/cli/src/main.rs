@@ -23,6 +23,7 @@ mod output;
 mod placeholder;
 mod process;
 mod progress;
+mod rule_flags;
 mod seccomp;
 mod semaphore;
 mod share;

@@ -15,6 +15,7 @@ use calve_home::Directory;
 use calve_protocol::control::{Reply, Request};
 use calve_protocol::launch::{BootSpec, Event, LaunchSpec, SUPERVISE_FLAG, VERSION, VmSource};
 use calve_protocol::manifest::NetworkKind;
+use calve_protocol::network::policy::ProxySettings;
 use calve_protocol::network::{GATEWAY_V6, GUEST_V6, PREFIX_LEN_V6};
 use calve_protocol::takeover::Takeover;
 use calve_protocol::{Fd, Subnet, Text, channel, random_hex};
@@ -182,9 +183,14 @@ impl Plan<'_> {
         }
     }
 
+    pub(super) fn proxy(&self) -> Option<ProxySettings> {
+        (self.manifest.network == NetworkKind::User).then(ProxySettings::from_env).flatten()
+    }
+
     pub(super) fn start_supervisor(&self, name: &str, takeover: Option<Takeover>) -> Result<Owner> {
         let Self { builder, .. } = self;
         let exit_trace = builder.traces_exits.then(|| rustix::stdio::stderr().try_clone_to_owned());
+        let proxy = self.proxy().map(|settings| settings.to_file()).transpose();
         let spec = LaunchSpec {
             version: VERSION.into(),
             name: name.into(),
@@ -196,6 +202,7 @@ impl Plan<'_> {
             is_jailed: builder.is_jailed,
             cgroup: calve_jailer::cgroup::parent_from_env()
                 .or_else(|| self.settings.relaunch.cgroup.clone()),
+            proxy: proxy.during(|| "pass the proxy settings on")?,
             shows_console: builder.shows_console,
             traces_start: builder.traces_start,
             exit_trace: exit_trace.transpose().during(|| "share standard error")?.map(Fd::new),

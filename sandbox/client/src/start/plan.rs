@@ -4,6 +4,7 @@ use std::path::Path;
 
 use calve_protocol::launch::{RestoreSpec, WorkingSetSpec};
 use calve_protocol::manifest::{Manifest, NetworkKind};
+use calve_protocol::network::policy::{self, Policy};
 use calve_protocol::ports::Listener;
 use calve_protocol::settings::{Origin, Settings};
 use calve_protocol::{Fd, Text};
@@ -59,6 +60,8 @@ impl<'a> Plan<'a> {
             Network::Tap => NetworkKind::Tap,
             Network::User => NetworkKind::User,
         });
+        // A mistake in a rule is reported before an image is pulled.
+        Policy::default().with(&builder.rules).map_err(from_protocol)?;
         let listeners = ports::bind_all(&builder.published)?;
         let has_disk = !matches!(builder.source, Source::KernelAlone);
         let (vcpus, memory_mib) = (builder.vcpus.unwrap_or(1), builder.memory_mib.unwrap_or(512));
@@ -83,6 +86,7 @@ impl<'a> Plan<'a> {
             }
         };
         manifest.network = network.unwrap_or(manifest.network);
+        settings.policy = take_policy(&mut manifest, builder).map_err(from_protocol)?;
         manifest.defaults = manifest.defaults.with(&builder.defaults);
         // A manifest that is too long would make the sandbox's snapshots unreadable.
         manifest.to_json().map_err(from_protocol)?;
@@ -96,6 +100,19 @@ impl<'a> Plan<'a> {
         settings.relaunch = builder.relaunch();
         Ok(Self { builder, home, manifest, settings, files, listeners, layers: Vec::new() })
     }
+}
+
+/// The rules that the sandbox inherits, with its own. Only a fork's are trusted to open anything.
+fn take_policy(manifest: &mut Manifest, builder: &Builder) -> calve_protocol::Result<Policy> {
+    let has_rules = !builder.rules.allow.is_empty() || !builder.rules.deny.is_empty();
+    if has_rules && manifest.network != NetworkKind::User {
+        return Err(policy::needs_user_network());
+    }
+    let inherited = match builder.source {
+        Source::Fork(_) => manifest.take_policy(),
+        _ => manifest.take_policy().distrusted(),
+    };
+    inherited.for_new_sandbox(&builder.rules)
 }
 
 fn origin(builder: &Builder) -> Option<Origin> {

@@ -14,6 +14,7 @@ use std::time::Duration;
 use calve_home::host;
 use calve_protocol::launch::{Claim, Event, VERSION};
 use calve_protocol::manifest::{NetworkKind, Share};
+use calve_protocol::network::policy::{Policy, ProxySettings};
 use calve_protocol::settings::Limits;
 use calve_protocol::{Fd, channel};
 use serde::{Deserialize, Serialize};
@@ -32,6 +33,8 @@ pub(super) struct Terms {
     is_jailed: bool,
     cgroup: Option<String>,
     network: NetworkKind,
+    policy: Policy,
+    proxy: Option<ProxySettings>,
     shares: Vec<Share>,
     limits: Limits,
     /// A clone must reach the same network and files as its owner, and its ids must make sense.
@@ -98,6 +101,8 @@ impl Plan<'_> {
             is_jailed: self.builder.is_jailed,
             cgroup: calve_jailer::cgroup::parent_from_env(),
             network: self.manifest.network,
+            policy: self.settings.policy.clone(),
+            proxy: self.proxy(),
             shares: self.manifest.shares.clone(),
             limits: self.settings.limits,
             namespaces: ["user", "mnt", "net", "pid"]

@@ -75,6 +75,7 @@ pub(crate) struct Gate {
 
 impl Gate {
     pub(crate) fn new(policy: Policy, log: PipeWriter) -> io::Result<Self> {
+        rustix::io::ioctl_fionbio(&log, true)?;
         Ok(Self {
             rules: RefCell::new(Rc::new(Rules::new(policy))),
             has_changed: Notify::new(),

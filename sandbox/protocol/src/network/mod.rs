@@ -6,6 +6,7 @@ use std::net::Ipv6Addr;
 
 use serde::{Deserialize, Serialize};
 
+use self::policy::Policy;
 use crate::fd::Fd;
 
 /// The gateway's IPv6 address. It is the same for every guest, and no packet leaves with it.
@@ -31,6 +32,8 @@ pub const MAX_MEMORY_BYTES: u64 = 128 << 20;
 /// A request to a network process. Its answer is a [`Reply`](crate::control::Reply) of nothing.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum NetRequest {
+    /// Replaces the rules, and ends the flows that the new ones deny.
+    SetPolicy(Policy),
     /// Passes the connections that come to a TCP listener on to a port of the guest's.
     Listen {
         /// The listener.

@@ -21,7 +21,7 @@ use crate::output::{Captured, Labelled, Stream, milliseconds};
 use crate::placeholder::numbered;
 use crate::process::{raise_open_file_limit, report};
 use crate::semaphore::{Permit, Semaphore};
-use crate::{foreground, help, progress, status};
+use crate::{foreground, help, progress, rule_flags, status};
 
 /// How many clones to start, and what they do.
 #[derive(clap::Args)]
@@ -286,6 +286,7 @@ fn run_one(
     }
     if !args.sandbox.detach {
         let result = run_command(clones, &sandbox, outcome);
+        rule_flags::report_denials(&sandbox, &result);
         return match (result, args.batch.collect(&sandbox, index)) {
             (Ok(status::SUCCESS), Err(error)) => Err(error),
             // A command that failed may well have left no files, and its own status says more.

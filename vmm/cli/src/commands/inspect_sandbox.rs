@@ -31,5 +31,11 @@ pub(super) fn print(info: &Info, is_json: bool) -> io::Result<()> {
         ("Shares", shares),
         ("Labels", labels),
     ];
-    table::print(&rows.map(|(name, value)| [name.into(), value]))
+    let mut rows = Vec::from(rows.map(|(name, value)| [name.into(), value]));
+    for (name, rules) in [("Allowed", &info.allowed), ("Denied", &info.denied)] {
+        if !rules.is_empty() {
+            rows.push([name.into(), describe::list(rules.clone())]);
+        }
+    }
+    table::print(&rows)
 }

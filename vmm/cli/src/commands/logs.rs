@@ -17,21 +17,28 @@ pub(super) struct Args {
     /// Print the guest kernel's console instead
     #[arg(long)]
     console: bool,
-    /// Keep printing until the process ends or, with --console, the sandbox stops
+    /// Print what the user network has denied instead
+    #[arg(long, conflicts_with = "console")]
+    denied: bool,
+    /// Keep printing until the process ends or, with --console or --denied, the sandbox stops
     #[arg(short, long)]
     follow: bool,
 }
 
 pub(super) fn run(args: &Args) -> Result<u8> {
     let sandbox = super::open_sandbox(&args.name)?;
-    let (log, mut out) = (if args.console { Log::Console } else { Log::Output }, io::stdout());
+    let log = match args {
+        Args { console: true, .. } => Log::Console,
+        Args { denied: true, .. } => Log::Denials,
+        _ => Log::Output,
+    };
     if args.follow {
         sandbox.follow_log(log, &mut Stream::stdout()).map_err(|error| match error {
             Error::Io { operation, cause, .. } => status::write_error(&operation, cause),
             error => error.into(),
         })?;
     } else {
-        let bytes = sandbox.log(log)?;
+        let (bytes, mut out) = (sandbox.log(log)?, io::stdout());
         out.write_all(&bytes)
             .and_then(|()| out.flush())
             .context("cannot write to standard output")?;

@@ -11,6 +11,7 @@ use calve_sandbox::{Builder, Pool};
 
 use crate::flags::NetworkKind;
 use crate::process::{OWN_PROGRAM, raise_open_file_limit, report};
+use crate::rule_flags::RuleFlags;
 use crate::{progress, signals, status, stores};
 
 static IS_CLOSING: AtomicBool = AtomicBool::new(false);
@@ -19,8 +20,8 @@ static IS_CLOSING: AtomicBool = AtomicBool::new(false);
 #[derive(clap::Args)]
 #[command(after_help = "\
 It runs until it is interrupted, and prints `ready` each time that it has become full.
-A `calve clone` of the snapshot takes a clone if it has the same --net and --no-jail, and no
-limit, --share or debugging flag. Otherwise, or if the pool is empty, it starts one cold.
+A `calve clone` of the snapshot takes a clone if it has the same --net, rules, proxy and --no-jail,
+and no limit, --share or debugging flag. Otherwise, or if the pool is empty, it starts one cold.
 
 Example:
   calve pool py.snap -n 8 &
@@ -40,6 +41,8 @@ pub(super) struct Args {
     /// Run the VMMs as your user, confined only by their seccomp filters
     #[arg(long)]
     no_jail: bool,
+    #[command(flatten)]
+    rules: RuleFlags,
 }
 
 pub(super) fn run(args: &Args) -> Result<u8> {
@@ -54,6 +57,7 @@ pub(super) fn run(args: &Args) -> Result<u8> {
     if let Some(kind) = args.net {
         builder = builder.network(kind.into());
     }
+    builder = args.rules.apply(builder);
     if args.no_jail {
         builder = builder.without_jail();
     }

@@ -3,12 +3,13 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use calve_sandbox::Builder;
 use calve_store::units::parse_duration;
 
 use crate::flags::parse_published;
 use crate::process::{OWN_PROGRAM, report};
+use crate::rule_flags::RuleFlags;
 use crate::{progress, share, status};
 
 const FROM_A_STORE: &str = "From a store";
@@ -16,7 +17,8 @@ const FROM_A_STORE: &str = "From a store";
 /// Let a suspended sandbox go on
 #[derive(clap::Args)]
 #[command(after_help = "\
-A store is not trusted with this host's ports and directories, so --from needs those again.
+A store is not trusted with this host's ports, directories and private addresses, so --from needs
+those again.
 
 Examples:
   calve resume agent
@@ -45,14 +47,18 @@ pub(super) struct Args {
     /// Run the VMM as your user, confined only by its seccomp filter
     #[arg(long, help_heading = FROM_A_STORE, requires = "from")]
     no_jail: bool,
+    #[command(flatten)]
+    rules: RuleFlags,
 }
 
 pub(super) fn run(args: &Args) -> Result<u8> {
     let Some(url) = &args.from else {
+        ensure!(args.rules.is_empty(), "rules go with --from; `calve update` changes a sandbox's");
         super::open_sandbox(&args.name)?.resume()?;
         return Ok(status::SUCCESS);
     };
     let mut builder = Builder::from_url(url).resume().name(&args.name).program(OWN_PROGRAM);
+    builder = args.rules.apply(builder);
     for port in &args.publish {
         let (host, guest_port) = parse_published(port)
             .with_context(|| format!("--publish takes [ADDRESS:]PORT:GUEST_PORT, not {port:?}"))?;

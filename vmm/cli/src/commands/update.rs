@@ -7,14 +7,16 @@ use calve_sandbox::{Home, Update};
 
 use crate::limit_flags::{LimitFlags, OrNone, parse_ttl};
 use crate::process::report;
+use crate::rule_flags::RuleUpdateFlags;
 use crate::status;
 
-/// Change the limits, the time to live or the labels of running sandboxes
+/// Change the limits, time to live, labels or network rules of running sandboxes
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
   calve update w7 --ttl 30m
-  calve update w7 w8 --cpu-limit 0.5 --disk-rate none")]
+  calve update w7 w8 --cpu-limit 0.5 --disk-rate none
+  calve update w7 --allow pypi.org --remove-rule github.com")]
 pub(super) struct Args {
     /// The names of the sandboxes
     #[arg(required = true)]
@@ -27,14 +29,19 @@ pub(super) struct Args {
     /// Remove the label with this key
     #[arg(long, value_name = "KEY")]
     remove_label: Vec<String>,
+    #[command(flatten)]
+    rules: RuleUpdateFlags,
 }
 
 pub(super) fn run(args: &Args) -> Result<u8> {
     ensure!(
-        args.ttl.is_some() || !args.limits.is_empty() || !args.remove_label.is_empty(),
+        args.ttl.is_some()
+            || !args.limits.is_empty()
+            || !args.remove_label.is_empty()
+            || !args.rules.is_empty(),
         "give something to change; see `calve update --help`"
     );
-    let mut update = Update::new();
+    let mut update = args.rules.add_to(Update::new());
     for key in &args.remove_label {
         update = update.remove_label(key);
     }

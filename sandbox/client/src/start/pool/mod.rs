@@ -67,10 +67,10 @@ impl Pool {
 
     /// Restores the first clone, and makes the rest of `size` in the background.
     ///
-    /// A clone is taken only by a start with the same network and jail as `builder`, and with no
-    /// shared directory or debugging. Its name, input, variables, directory, user, published ports
-    /// and time to live are that start's own. It has prefetched the working set of the builder's
-    /// [job](Builder::job) or, without one, of the job that last ran.
+    /// A clone is taken only by a start with the same network, rules, proxy and jail as `builder`,
+    /// and with no shared directory or debugging. Its name, input, variables, directory, user,
+    /// published ports and time to live are that start's own. It has prefetched the working set of
+    /// the builder's [job](Builder::job) or, without one, of the job that last ran.
     pub fn start(builder: &Builder, size: usize) -> Result<Self> {
         if !(1..=Self::MAX_SIZE).contains(&size) {
             let limit = Self::MAX_SIZE;

@@ -133,6 +133,11 @@ impl Policy {
     }
 }
 
+/// The error for rules that are given to a sandbox which could not obey them.
+pub fn needs_user_network() -> Error {
+    Error::Config("rules that allow or deny hosts need the user network (--net user)".into())
+}
+
 fn parse_all(rules: &[String]) -> Result<Vec<Rule>> {
     check_count(rules.len())?;
     rules.iter().map(|rule| rule.parse()).collect()

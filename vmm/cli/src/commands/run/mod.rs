@@ -11,7 +11,7 @@ use calve_sandbox::{Builder, Command, Sandbox};
 pub(super) use self::args::Args;
 use super::console;
 use crate::process::report;
-use crate::{foreground, progress, status};
+use crate::{foreground, progress, rule_flags, status};
 
 pub(super) fn run(args: &Args) -> Result<u8> {
     args.status.record(|| boot(args))
@@ -58,7 +58,10 @@ fn boot(args: &Args) -> Result<u8> {
     let wants_terminal =
         args.tty || args.argv.is_empty() && io::stdin().is_terminal() && io::stdout().is_terminal();
     let mut command = command.unwrap_or_else(|| sandbox.command("/bin/sh"));
-    foreground::run(&mut command, Command::spawn_main, wants_terminal, args.command.time_limit())
+    let limit = args.command.time_limit();
+    let result = foreground::run(&mut command, Command::spawn_main, wants_terminal, limit);
+    rule_flags::report_denials(&sandbox, &result);
+    result
 }
 
 fn is_linux(kernel: &Path) -> bool {
