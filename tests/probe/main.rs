@@ -31,6 +31,7 @@ mod manual;
 mod memory_file;
 mod metadata;
 mod metrics;
+mod network_process;
 mod openapi;
 mod outcomes;
 mod power;

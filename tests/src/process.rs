@@ -73,6 +73,20 @@ impl Process {
         Ok(numbers.iter().flat_map(|number| fs::read_link(self.path("fd").join(number))).collect())
     }
 
+    /// Waits for it to have a child of this name, which the child gives itself once it runs.
+    pub fn child(&self, name: &str) -> Result<Self> {
+        let is_it = |process: &Self| {
+            process.status("PPid").is_ok_and(|parent| parent.parse() == Ok(self.pid))
+                && process.status("Name").is_ok_and(|own| own == name)
+        };
+        let mut found = None;
+        eventually(&format!("there is a child {name}"), || {
+            found = names_in("/proc")?.iter().flat_map(|id| id.parse()).map(Self::of).find(is_it);
+            Ok(found.is_some())
+        })?;
+        found.context("no such child")
+    }
+
     /// All its threads.
     pub fn threads(&self) -> Result<Vec<Self>> {
         names_in(self.path("task"))?.iter().map(|id| Ok(Self::of(id.parse()?))).collect()

@@ -2,3 +2,4 @@
 
 pub(crate) mod internet;
 mod servers;
+mod transport;
