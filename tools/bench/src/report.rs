@@ -7,6 +7,8 @@ pub(crate) enum Unit {
     Millis,
     Micros,
     MibPerSecond,
+    PerSecond,
+    Count,
     Kib,
     Mib,
 }
@@ -17,6 +19,8 @@ impl Unit {
             Self::Millis => "ms",
             Self::Micros => "µs",
             Self::MibPerSecond => "MiB/s",
+            Self::PerSecond => "/s",
+            Self::Count => "",
             Self::Kib => "KiB",
             Self::Mib => "MiB",
         }
@@ -24,7 +28,11 @@ impl Unit {
 
     /// How many times better `ours` is than `theirs`.
     fn advantage(self, ours: f64, theirs: f64) -> f64 {
-        if matches!(self, Self::MibPerSecond) { ours / theirs } else { theirs / ours }
+        if matches!(self, Self::MibPerSecond | Self::PerSecond) {
+            ours / theirs
+        } else {
+            theirs / ours
+        }
     }
 }
 

@@ -6,6 +6,7 @@ mod home;
 mod job;
 mod life;
 mod memory;
+mod network;
 mod setup;
 mod store;
 mod vmm;
@@ -40,7 +41,7 @@ pub(crate) struct Options {
     /// A Cloud Hypervisor that has copy-on-write restore, to compare with in the group `api`
     #[arg(long, value_name = "PATH")]
     cloud_hypervisor: Option<PathBuf>,
-    /// Another calve, to compare the small job's clones with in the group `commands`
+    /// Another calve, to compare the small job's clones and the network with
     #[arg(long, value_name = "PATH")]
     baseline: Option<PathBuf>,
     /// Samples for each row; slow rows take a third as many [default: 15, or in the lab 3]
@@ -66,6 +67,8 @@ enum Group {
     Store,
     /// What a VMM still holds after its guest has freed 150 MiB
     Memory,
+    /// What the user network carries and costs
+    Network,
 }
 
 impl Group {
@@ -78,6 +81,7 @@ impl Group {
             Self::Memory => {
                 ("memory", "The host's memory after a guest has used and freed 150 MiB")
             }
+            Self::Network => ("network", "The user network, to a server on the same host"),
             Self::Store => ("store", "The first clone from a store, with a 1 GiB root disk"),
         }
     }
@@ -129,6 +133,13 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                 columns
             }
             Group::Memory => vec![(calve.name, memory::measure(&calve, &setup)?)],
+            Group::Network => {
+                let mut columns = vec![(calve.name, network::measure(&calve, &setup, false)?)];
+                if let Some(other) = &baseline {
+                    columns.push((other.name, network::measure(other, &setup, true)?));
+                }
+                columns
+            }
             Group::Store => vec![(calve.name, store::measure(&calve, &setup)?)],
         };
         let columns: Vec<_> = columns.iter().map(|(name, samples)| (*name, samples)).collect();
