@@ -24,6 +24,7 @@ pub mod ports;
 mod random;
 pub mod record;
 pub mod relaunch;
+pub mod secrets;
 pub mod settings;
 pub mod snapshot;
 pub mod stop;
