@@ -6,6 +6,7 @@ use std::thread;
 
 use calve_tests::linux::kernel;
 use calve_tests::prelude::*;
+use calve_tests::workspace::Workspace;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::internet::with_internet;
@@ -49,9 +50,14 @@ fn tcp_udp_and_pings_pass_in_both_versions_and_a_flood_meets_the_limit() -> Resu
         internet.in_world(start_servers)?;
         let workspace = internet.workspace()?;
         workspace.scratch.file("client.py", CLIENT)?;
-        workspace.scratch.file("debian", fs::read(kernel()?)?)?;
+        // The user cannot read root's cache.
+        let (kernel, copy) = (kernel()?, workspace.scratch.directory("debian")?);
+        Workspace::new()?.sh(&format!(
+            "cp {kernel:?} {copy:?}/kernel; cp -r $(dirname {kernel:?})/../lib/modules {copy:?}"
+        ))?;
         workspace.sh(
-            "calve run -d --name parent --kernel debian --rootfs py --mem 384M --net user
+            "calve run -d --name parent --kernel debian/kernel --modules debian/modules \
+                --rootfs py --mem 384M --net user
             calve cp client.py parent:/client.py
             calve fork parent -d --name $TAG; calve rm parent",
         )?;
