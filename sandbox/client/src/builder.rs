@@ -13,7 +13,7 @@ use calve_protocol::manifest::{Defaults, Share};
 use calve_protocol::network::policy::RuleChanges;
 use calve_protocol::settings::{Change, Settings};
 
-use crate::source::{LocalSnapshot, Source, StoredSnapshot};
+use crate::source::{GroupSource, LocalSnapshot, Source, StoredSnapshot};
 use crate::{CpuFeatures, Home};
 
 /// Describes a sandbox to boot or to clone. One builder can start any number of them.
@@ -33,7 +33,11 @@ pub struct Builder {
     pub(crate) disk_size_mib: Option<u64>,
     /// What a fork has from its parent.
     pub(crate) inherited: Settings,
+    /// The members of a group each have their own `inherited`.
+    pub(crate) inherits_deadline: bool,
     pub(crate) changes: Vec<Change>,
+    pub(crate) group: Option<String>,
+    pub(crate) main_member: Option<String>,
     pub(crate) network: Option<Network>,
     pub(crate) rules: RuleChanges,
     pub(crate) published: Vec<(SocketAddrV4, u16)>,
@@ -88,7 +92,10 @@ impl Builder {
             memory_mib: None,
             disk_size_mib: None,
             inherited: Settings::default(),
+            inherits_deadline: true,
             changes: Vec::new(),
+            group: None,
+            main_member: None,
             network: None,
             rules: RuleChanges::default(),
             published: Vec::new(),
@@ -158,6 +165,26 @@ impl Builder {
     /// ```
     pub fn from_url(url: impl Into<String>) -> Self {
         Self::new(Source::Url(Arc::new(StoredSnapshot::new(url.into()))))
+    }
+
+    /// Clones what [`Group::snapshot`](crate::Group::snapshot) saved, with [`Self::start_group`].
+    /// As with [`Self::from_snapshot`], the first start opens it.
+    pub fn from_group_snapshot(directory: impl AsRef<Path>) -> Self {
+        let source = GroupSource::Snapshot(directory.as_ref().into(), Default::default());
+        Self::new(Source::Group(Arc::new(source)))
+    }
+
+    /// Puts the sandbox on the private network of the [group](crate::Group) with this name, where
+    /// the members find each other by their hostnames. That leads nowhere else, unless it also has
+    /// [`Network::User`]. A clone or a fork of one member is in no group unless it is given one.
+    pub fn group(self, name: impl Into<String>) -> Self {
+        Self { group: Some(name.into()), ..self }
+    }
+
+    /// For [`Self::start_group`], chooses the member that gets the published ports and gdb. The
+    /// default is the last of [`Group::members`](crate::Group::members).
+    pub fn main_member(self, hostname: impl Into<String>) -> Self {
+        Self { main_member: Some(hostname.into()), ..self }
     }
 
     /// Sets the name and hostname. The default is a random one.
@@ -336,7 +363,7 @@ impl Builder {
 
     /// Gives it no [time to live](Self::time_to_live), not even a fork's parent's.
     pub fn without_deadline(mut self) -> Self {
-        (self.time_to_live, self.inherited.deadline) = (None, None);
+        (self.time_to_live, self.inherits_deadline) = (None, false);
         self
     }
 

@@ -112,6 +112,30 @@ pub enum Error {
         /// The tag.
         tag: String,
     },
+    /// No sandbox is in a group of this name.
+    #[error("there is no group called {0:?}")]
+    NoGroup(String),
+    /// A group has this name already. Choose another, or remove that one.
+    #[error("a group called {0:?} exists; `calve rm --group {0}` removes it")]
+    GroupExists(String),
+}
+
+impl Error {
+    /// Says which member of a group has failed.
+    pub(crate) fn of_member(mut self, hostname: &str) -> Self {
+        match &mut self {
+            Self::Config(message)
+            | Self::Failed(message)
+            | Self::StartTimedOut(message)
+            | Self::GuestEnded { message, .. }
+            | Self::Stopped { message, .. } => {
+                *message = format!("the member {hostname:?}: {message}")
+            }
+            Self::Io { operation, .. } => *operation += &format!(" (for the member {hostname:?})"),
+            _ => {}
+        }
+        self
+    }
 }
 
 /// Why a sandbox stopped.

@@ -2,12 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use calve_home::{Registry, host};
+use calve_home::{GroupLock, Registry, Turn, host};
+use calve_protocol::group::{MAX_NAME_LEN, is_plain_name};
 
 use crate::error::{During, Error, Result, from_protocol};
 use crate::info::Info;
-
-const MAX_NAME_LEN: usize = 63;
 
 /// The directories in which sandboxes, converted images and downloaded snapshots are kept.
 #[derive(Clone, Debug)]
@@ -84,19 +83,28 @@ impl Home {
     pub(crate) fn registry(&self) -> Result<Registry> {
         Registry::open(&self.state).map_err(from_protocol)
     }
+
+    pub(crate) fn take_turn(&self, group: &str, turn: Turn) -> Result<GroupLock> {
+        GroupLock::take(&self.state, group, turn).map_err(from_protocol)
+    }
 }
 
 /// A name becomes a directory and a hostname.
 pub(crate) fn check_name(name: &str) -> Result<()> {
-    let is_plain = name.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && name
-            .chars()
-            .all(|character| character.is_ascii_alphanumeric() || "-_.".contains(character));
-    if is_plain && name.len() <= MAX_NAME_LEN {
+    check_name_of("sandbox", name)
+}
+
+/// A group's name begins those of the members of its copy.
+pub(crate) fn check_group_name(name: &str) -> Result<()> {
+    check_name_of("group", name)
+}
+
+fn check_name_of(kind: &str, name: &str) -> Result<()> {
+    if is_plain_name(name) {
         return Ok(());
     }
     Err(Error::Config(format!(
-        "a sandbox's name has up to {MAX_NAME_LEN} letters, digits and `-_.`, and begins with a letter or a digit; \
+        "a {kind}'s name has up to {MAX_NAME_LEN} letters, digits and `-_.`, and begins with a letter or a digit; \
          {name:?} does not"
     )))
 }

@@ -13,7 +13,7 @@ use crate::settings::{Limits, Origin, SharedDirectory};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Info {
-    /// Its name. The guest's hostname is the name that it had when its VM started.
+    /// Its name. Outside a group, the guest's hostname is the name that it had when its VM started.
     pub name: String,
     /// When it was started.
     pub started: SystemTime,
@@ -70,6 +70,10 @@ pub struct Info {
     pub is_suspended: bool,
     /// How long it may be idle before it is suspended.
     pub idle_timeout: Option<Duration>,
+    /// The name of its [group](crate::Builder::group), if it is in one.
+    pub group: Option<String>,
+    /// If it is in a group, the name by which the other members find it.
+    pub hostname: Option<String>,
     pub(crate) first_supervisor_pid: u32,
 }
 
@@ -84,6 +88,7 @@ impl Info {
         let stop = record.stop().map(|stop| StopReason::of(&stop.reason));
         let recorded = record.info;
         let settings = recorded.settings;
+        let (group, hostname) = settings.group.map(|it| (it.group, it.member.name)).unzip();
         Self {
             name: recorded.name,
             started: recorded.started,
@@ -101,6 +106,8 @@ impl Info {
             ran_out_of_memory: recorded.ran_out_of_memory,
             waits_for_space: recorded.waits_for_space && stop.is_none(),
             stop,
+            group,
+            hostname,
             is_suspended: recorded.is_suspended,
             idle_timeout: settings.relaunch.idle_timeout,
             first_supervisor_pid: recorded.first_supervisor_pid.unwrap_or(recorded.supervisor_pid),

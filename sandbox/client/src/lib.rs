@@ -40,6 +40,7 @@ mod error;
 mod events;
 mod files;
 mod follow;
+mod group;
 mod home;
 mod info;
 mod life;
@@ -67,6 +68,7 @@ pub use events::{ProcessEvent, ProcessEvents, ProcessExit};
 pub use files::{
     Change, ChangeKind, FileKind, FileReader, FileWriter, Files, Metadata, Watcher, WriteMode,
 };
+pub use group::Group;
 pub use home::Home;
 pub use info::Info;
 pub use life::Checkpoint;

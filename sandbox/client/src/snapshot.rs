@@ -60,8 +60,13 @@ impl Sandbox {
     ///
     /// The clones get this sandbox's deadline and limits, unless the builder is given others.
     pub fn fork(&self) -> Result<(Builder, SnapshotReport)> {
-        let Forked { cost, manifest, snapshot } =
-            self.connection.request_with(&Request::Fork, Forked::receive)?;
+        let forked = self.connection.request_with(&Request::Fork, Forked::receive)?;
+        let (builder, cost) = self.builder_of_fork(forked)?;
+        Ok((builder, SnapshotReport::of(cost)))
+    }
+
+    pub(crate) fn builder_of_fork(&self, forked: Forked) -> Result<(Builder, SnapshotCost)> {
+        let Forked { cost, manifest, snapshot } = forked;
         manifest.check().map_err(from_protocol)?;
         let source = Source::Fork(Box::new(OpenSnapshot {
             manifest,
@@ -78,7 +83,7 @@ impl Sandbox {
             origin: Some(Origin::Fork { parent: parent.name.clone() }),
             ..Settings::default()
         };
-        Ok((builder, SnapshotReport::of(cost)))
+        Ok((builder, cost))
     }
 
     /// Records in `snapshot`, of which this sandbox must be a clone, the pages that it has used so

@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex};
 
 use calve_memory::Userfault;
 use calve_memory::page_server::Request;
+use calve_protocol::group::{GroupManifest, Member};
 use calve_protocol::manifest::{Manifest, ROOT_DRIVE};
+use calve_protocol::settings::Settings;
 use calve_protocol::snapshot::{DiskFds, MemoryFds, SnapshotFds};
 use calve_protocol::{Fd, lock};
 use calve_snapshot::chain::Chain;
@@ -24,6 +26,7 @@ pub(crate) enum Source {
     Snapshot(Arc<LocalSnapshot>),
     Url(Arc<StoredSnapshot>),
     Fork(Box<OpenSnapshot>),
+    Group(Arc<GroupSource>),
 }
 
 /// A snapshot whose files are open.
@@ -38,7 +41,10 @@ pub(crate) struct OpenSnapshot {
 }
 
 impl OpenSnapshot {
-    fn open(path: &Path, open: fn(&Path) -> calve_snapshot::Result<Chain>) -> Result<Self> {
+    fn open(
+        path: &Path,
+        open: impl FnOnce(&Path) -> calve_snapshot::Result<Chain>,
+    ) -> Result<Self> {
         let chain = open(path).map_err(from_snapshot)?;
         let file = |name: &str| chain.directory().file(name).map(Fd::new).map_err(from_snapshot);
         let is_not_sandbox =
@@ -85,6 +91,59 @@ impl LocalSnapshot {
         let open = || OpenSnapshot::open(&self.path, Chain::open);
         Ok(opened.insert(directory::retry_if_replaced(&self.path, open)?).clone())
     }
+}
+
+/// What the members of a group's copy are cloned from.
+#[derive(Debug)]
+pub(crate) enum GroupSource {
+    /// A directory, which is opened only once.
+    Snapshot(PathBuf, Mutex<Option<Vec<MemberSource>>>),
+    Fork(Vec<MemberSource>),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct MemberSource {
+    pub(crate) member: Member,
+    pub(crate) source: Source,
+    pub(crate) inherited: Settings,
+}
+
+impl GroupSource {
+    pub(crate) fn open(&self) -> Result<Vec<MemberSource>> {
+        let (path, mut opened) = match self {
+            Self::Fork(members) => return Ok(members.clone()),
+            Self::Snapshot(path, opened) => (path, lock(opened)),
+        };
+        if let Some(members) = &*opened {
+            return Ok(members.clone());
+        }
+        Ok(opened.insert(directory::retry_if_replaced(path, || open_members(path))?).clone())
+    }
+}
+
+fn open_members(group: &Path) -> Result<Vec<MemberSource>> {
+    let mut members = Vec::new();
+    for saved in GroupManifest::open(group).map_err(from_protocol)?.members {
+        let path = directory::member_of(group, &saved.member.name);
+        let opened = Mutex::new(Some(OpenSnapshot::open(&path, |_| saved.open(group))?));
+        let source = Source::Snapshot(Arc::new(LocalSnapshot { path, opened }));
+        members.push(MemberSource { member: saved.member, source, inherited: Settings::default() });
+    }
+    Ok(members)
+}
+
+/// The index of the member with this hostname or, if none is given, of the last.
+pub(crate) fn find_member<'a>(
+    members: impl Iterator<Item = &'a Member>,
+    hostname: Option<&str>,
+) -> Result<usize> {
+    let members = Vec::from_iter(members);
+    let is_meant = |member: &&Member| hostname.is_none_or(|name| member.is_called(name));
+    members.iter().rposition(is_meant).ok_or_else(|| {
+        let all = Vec::from_iter(members.iter().map(|member| member.name.as_str())).join(", ");
+        let hostname = hostname.unwrap_or_default();
+        Error::Config(format!("the group has no member {hostname:?}; it has {all}"))
+    })
 }
 
 /// A snapshot in a store. Its URL is looked up only once, and its cache entry is then held.

@@ -8,6 +8,7 @@
 
 mod directory;
 mod expired;
+mod groups;
 pub mod host;
 mod location;
 mod registry;
@@ -16,5 +17,6 @@ pub mod working_sets;
 
 pub use directory::{Directory, LogFiles};
 pub use expired::Expired;
+pub use groups::{GroupLock, Turn};
 pub use location::{cache_from_env, state_from_env, user_cache};
 pub use registry::{POOL_PREFIX, Registry};

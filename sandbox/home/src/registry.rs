@@ -9,11 +9,13 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use calve_jailer::cgroup;
+use calve_protocol::group::Member;
 use calve_protocol::record::Record;
 use calve_protocol::{During, Error, Result};
 
 use crate::directory::{Directory, is_hidden};
 use crate::expired::Expired;
+use crate::groups::{GroupLock, Turn};
 use crate::host::Host;
 
 /// Begins the name of a clone that is in a pool. No user can give such a name, and it is hidden.
@@ -45,7 +47,7 @@ impl Registry {
 
     /// What is remembered of the sandboxes that have expired.
     pub fn expired(&self) -> Expired {
-        Expired::in_home(self.path.parent().unwrap_or(&self.path))
+        Expired::in_home(self.home())
     }
 
     /// Where the sandbox of this name is, or would be.
@@ -143,6 +145,25 @@ impl Registry {
         search().during(|| format!("list the sandboxes in {:?}", self.path))
     }
 
+    /// The members of a group, in the order of their addresses. This reads every record.
+    pub fn members(&self, group: &str) -> Result<Vec<(Member, Directory, Record)>> {
+        let _turn = GroupLock::take(self.home(), group, Turn::List)?;
+        let list = || {
+            let mut members = Vec::new();
+            for entry in self.entries()?.iter().filter(|it| it.contains('@') && !is_hidden(it)) {
+                if let Some((directory, record)) = self.find_own(self.path.join(entry))?
+                    && let Some(place) = &record.info.settings.group
+                    && place.group == group
+                {
+                    members.push((place.member.clone(), directory, record));
+                }
+            }
+            members.sort_by_key(|(member, ..)| member.address);
+            io::Result::Ok(members)
+        };
+        list().during(|| format!("list the sandboxes in {:?}", self.path))
+    }
+
     /// Makes a sandbox's directory, locked for as long as the result lives.
     pub fn claim(&self, name: &str) -> Result<Directory> {
         let path = self.path_of(name);
@@ -201,6 +222,7 @@ impl Registry {
             return Err(Error::Stopped(None));
         }
         self.check_free(record, name)?;
+        let _turn = self.take_turn_to_rename(record)?;
         self.move_with_record(directory, record, name)
     }
 
@@ -216,9 +238,19 @@ impl Registry {
         };
         // This may clear the name, and so cannot be done under the lock.
         self.check_free(&record, name)?;
+        let _turn = self.take_turn_to_rename(&record)?;
         let Some(_lock) = self.lock_if_dead(directory).during(operation)? else { return Ok(false) };
         let Some(mut record) = directory.read_record().during(operation)? else { return Ok(false) };
         self.move_with_record(directory, &mut record, name).map(|()| true)
+    }
+
+    fn take_turn_to_rename(&self, record: &Record) -> Result<Option<GroupLock>> {
+        let place = record.info.settings.group.as_ref();
+        place.map(|place| GroupLock::take(self.home(), &place.group, Turn::List)).transpose()
+    }
+
+    fn home(&self) -> &Path {
+        self.path.parent().unwrap_or(&self.path)
     }
 
     fn check_free(&self, own: &Record, name: &str) -> Result<()> {

@@ -8,13 +8,14 @@ use std::time::Duration;
 
 use calve_protocol::control::Reply;
 use calve_protocol::network::NetRequest;
-use calve_protocol::{During, Fd, Result, channel};
+use calve_protocol::{During, Error, Fd, Result, channel};
 use rustix::net::RecvFlags;
 use tokio::io::Interest;
 use tokio::net::TcpListener;
 use tokio::task::spawn_local;
 
 use crate::egress::Egress;
+use crate::group::Group;
 use crate::readiness::watch;
 use crate::stack::{Stack, relay};
 
@@ -22,7 +23,12 @@ use crate::stack::{Stack, relay};
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Returns once the supervisor has gone.
-pub(crate) async fn serve(socket: UnixStream, stack: Stack, egress: Rc<Egress>) -> io::Result<()> {
+pub(crate) async fn serve(
+    socket: UnixStream,
+    stack: Stack,
+    egress: Rc<Egress>,
+    group: Option<Rc<Group>>,
+) -> io::Result<()> {
     let watched = watch(OwnedFd::from(socket.try_clone()?), Interest::READABLE)?;
     let peek =
         |_: &_| Ok(rustix::net::recv(&socket, &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT)?);
@@ -30,13 +36,23 @@ pub(crate) async fn serve(socket: UnixStream, stack: Stack, egress: Rc<Egress>) 
         // The supervisor sends a message whole, so once it has begun this does not block for long.
         watched.async_io(Interest::READABLE, peek).await?;
         let request = channel::receive(&socket)?;
-        let reply: Reply<()> = carry_out(request, &stack, &egress).map_err(Into::into);
+        let reply: Reply<()> =
+            carry_out(request, &stack, &egress, group.as_ref()).map_err(Into::into);
         channel::send(&socket, &reply)?;
     }
 }
 
-fn carry_out(request: NetRequest, stack: &Stack, egress: &Egress) -> Result<()> {
+fn carry_out(
+    request: NetRequest,
+    stack: &Stack,
+    egress: &Egress,
+    group: Option<&Rc<Group>>,
+) -> Result<()> {
     match request {
+        NetRequest::Link(peer) => {
+            let group = group.ok_or(Error::UnexpectedAnswer)?;
+            group.add(peer).during(|| "watch the link to another member")?;
+        }
         NetRequest::SetPolicy(policy) => egress.set_policy(policy),
         NetRequest::Listen { listener, guest_port } => {
             let listener = adopt(listener).during(|| "listen on a published port")?;

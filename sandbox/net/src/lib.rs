@@ -10,6 +10,7 @@ mod control;
 mod dns;
 mod egress;
 mod gate;
+mod group;
 mod heap;
 mod process;
 mod proxy;

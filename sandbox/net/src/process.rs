@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 
 use calve_jailer::{Cgroup, Jail, Root, seccomp};
+use calve_protocol::group::{Member, Peer};
 use calve_protocol::network::policy::{Policy, ProxySettings};
 use calve_protocol::worker::JailUser;
 use calve_protocol::{During, Error, Fd, Result, Subnet};
@@ -13,6 +14,7 @@ use rustix::process::{self, DumpableBehavior, Pid, Resource, Signal};
 use tokio::task::{LocalSet, spawn_local};
 
 use crate::egress::Egress;
+use crate::group::Group;
 use crate::stack::Stack;
 use crate::{control, heap};
 
@@ -36,6 +38,10 @@ pub struct NetSpec {
     pub proxy: Option<Fd>,
     /// Takes a line for each flow or query that is refused.
     pub denials: PipeWriter,
+    /// What the guest is in its group, if it is in one.
+    pub member: Option<Member>,
+    /// The other members that have a VM.
+    pub peers: Vec<Peer>,
     /// Whom the sandbox runs as, if it is jailed. Otherwise this process has only its seccomp filter.
     pub jail: Option<JailUser>,
     /// The cgroups that it has yet to join.
@@ -72,7 +78,12 @@ impl NetSpec {
         let tasks = LocalSet::new();
         let served = tasks.block_on(&runtime, async {
             let stack = Stack::new(self.link, self.subnet)?;
-            spawn_local(control::serve(self.control, stack.clone(), egress.clone()));
+            let group = self.member.map(|own| Group::join(own, &stack));
+            if let Some(group) = group.clone() {
+                self.peers.into_iter().try_for_each(|peer| group.add(peer))?;
+                egress.dns.local_names.get_or_init(|| Box::new(move |name| group.address_of(name)));
+            }
+            spawn_local(control::serve(self.control, stack.clone(), egress.clone(), group));
             stack.run(|flow| drop(spawn_local(egress.clone().serve(flow)))).await;
             std::io::Result::Ok(())
         });
@@ -92,6 +103,7 @@ impl NetSpec {
         let mut kept = vec![self.link.as_raw_fd(), self.control.as_raw_fd()];
         kept.extend([&self.console, &self.denials].map(AsRawFd::as_raw_fd));
         kept.extend(self.proxy.iter().map(|fd| fd.file().as_raw_fd()));
+        kept.extend(self.peers.iter().map(|peer| peer.link.file().as_raw_fd()));
         // SAFETY: The process uses only those, and exits without returning to the others' owners.
         Ok(unsafe { calve_jailer::close_all_but(&kept) }?)
     }

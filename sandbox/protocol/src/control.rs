@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use crate::channel;
 use crate::error::{Error, Result};
 use crate::fd::Fd;
+use crate::group::Peer;
 use crate::manifest::Manifest;
 use crate::ports::{Listener, Route};
 use crate::settings::Change;
@@ -39,6 +40,20 @@ pub enum Request {
     },
     /// Take a snapshot in files that have no names. The reply is a [`Forked`].
     Fork,
+    /// As [`Self::Snapshot`], in step with the rest of a group.
+    SnapshotInGroup {
+        /// Where it goes.
+        path: Text,
+        /// The socket on which it reports each [stage](crate::group::Stage).
+        barrier: Fd,
+    },
+    /// The same for [`Self::Fork`].
+    ForkInGroup {
+        /// As above.
+        barrier: Fd,
+    },
+    /// Pass frames to and from another member of its group. The reply is empty.
+    Link(Peer),
     /// Store the pages that this clone has used in its snapshot. The reply is empty.
     RecordWorkingSet {
         /// The snapshot's directory.

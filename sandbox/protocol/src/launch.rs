@@ -11,6 +11,7 @@ use calve_snapshot::SnapshotId;
 use serde::{Deserialize, Serialize};
 
 use crate::fd::Fd;
+use crate::group::Peer;
 use crate::manifest::{Defaults, Manifest};
 use crate::record::Record;
 use crate::settings::Settings;
@@ -40,6 +41,8 @@ pub struct LaunchSpec {
     pub source: VmSource,
     /// Its labels, limits, deadline and ports.
     pub settings: Settings,
+    /// The other members of its group that have a VM.
+    pub peers: Vec<Peer>,
     /// How long the sandbox may run from its start, in place of the deadline in `settings`.
     pub time_to_live: Option<Duration>,
     /// Whether the worker is jailed, and limited by cgroups.

@@ -17,6 +17,7 @@ pub mod control;
 mod crash;
 mod error;
 mod fd;
+pub mod group;
 pub mod launch;
 pub mod manifest;
 pub mod network;

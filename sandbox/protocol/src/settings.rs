@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
+use crate::group::Membership;
 use crate::manifest::Share;
 use crate::network::policy::{Policy, RuleChanges};
 use crate::relaunch::Relaunch;
@@ -36,6 +37,8 @@ pub struct Settings {
     pub shares: Vec<Share>,
     /// What its guest may reach through the user network.
     pub policy: Policy,
+    /// Its place in a group.
+    pub group: Option<Membership>,
     /// What it was started from.
     pub origin: Option<Origin>,
     /// What a later VM of its needs to know of its builder.

@@ -27,6 +27,8 @@ const DUPLICATING: &str = "duplicate the fd of a snapshot's file";
 pub enum Task {
     /// Write a snapshot. The answer is [`Event::Saved`].
     Save(SaveTask),
+    /// The same, and report each [stage](crate::group::Stage) on this socket.
+    SaveInGroup(SaveTask, Fd),
     /// List the pages of its snapshot that the guest has used. The answer is [`Event::WorkingSet`].
     WorkingSet,
     /// Relay the guest's main process from here on. The answer is [`Event::Logging`].

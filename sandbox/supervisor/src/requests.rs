@@ -6,7 +6,9 @@ use std::thread::{self, Scope};
 use std::time::Duration;
 
 use calve_home::LogFiles;
-use calve_protocol::control::{Reply, Request};
+use calve_protocol::control::{Forked, Reply, Request};
+use calve_protocol::group::Peer;
+use calve_protocol::network::NetRequest;
 use calve_protocol::record::Record;
 use calve_protocol::worker::{Event, Task};
 use calve_protocol::{During, Error, Fd, Result, channel, lock};
@@ -43,12 +45,16 @@ pub(crate) fn carry_out<'s>(
     let _ = match request {
         Request::Snapshot { path, parent } => {
             let parent = parent.map(|parent| parent.to_path_buf());
-            reply(client, saving::snapshot(running, &path.to_path_buf(), parent.as_deref(), client))
+            let path = path.to_path_buf();
+            reply(client, saving::snapshot(running, &path, parent.as_deref(), None, client))
         }
-        Request::Fork => match saving::fork(running) {
-            Ok(forked) => forked.send(client),
-            Err(error) => reply::<()>(client, Err(error)),
-        },
+        Request::SnapshotInGroup { path, barrier } => reply(
+            client,
+            saving::snapshot(running, &path.to_path_buf(), None, Some(barrier), client),
+        ),
+        Request::Fork => send_fork(client, saving::fork(running, None)),
+        Request::ForkInGroup { barrier } => send_fork(client, saving::fork(running, Some(barrier))),
+        Request::Link(peer) => reply(client, link(running, peer)),
         Request::RecordWorkingSet { snapshot } => {
             reply(client, saving::record_working_set(running, &snapshot.to_path_buf()))
         }
@@ -118,6 +124,17 @@ fn record_exit(running: &Running<'_>, exit_code: i32, ran_out_of_memory: bool) {
     while running.update_record(change).is_err()
         && !running.worker.exits_within(full_disk::RETRY_INTERVAL)
     {}
+}
+
+pub(crate) fn link(running: &Running<'_>, peer: Peer) -> Result<()> {
+    running.network.as_ref().ok_or(Error::UnexpectedAnswer)?.ask(&NetRequest::Link(peer))
+}
+
+fn send_fork(client: &UnixStream, result: Result<Forked>) -> io::Result<()> {
+    match result {
+        Ok(forked) => forked.send(client),
+        Err(error) => reply::<()>(client, Err(error)),
+    }
 }
 
 fn reply<T: Serialize>(client: &UnixStream, result: Result<T>) -> io::Result<()> {

@@ -44,7 +44,7 @@ pub(crate) fn save(
         let parent = Some(below.file().try_clone().during(|| "duplicate an fd")?);
         files.layers.insert(ROOT_DRIVE.into(), LayerFile { file, base_name, parent });
     }
-    let (cost, pages) = saving::save(running, tasks, &files)?;
+    let (cost, pages) = saving::save(running, tasks, &files, None)?;
     saving::check_runs(&pages, &running.manifest)?;
 
     // No later worker may get an fd through which it could change this state.

@@ -23,10 +23,11 @@ pub(crate) fn snapshot(
     running: &Running<'_>,
     path: &Path,
     parent: Option<&Path>,
+    barrier: Option<Fd>,
     client: &UnixStream,
 ) -> Result<SnapshotCost> {
     let tasks = lock(&running.tasks);
-    let save = || publish(running, &tasks, path, parent, || !has_hung_up(client));
+    let save = || publish(running, &tasks, path, parent, barrier, || !has_hung_up(client));
     running.directory.while_saving_to(path, save)
 }
 
@@ -35,27 +36,28 @@ pub(crate) fn publish(
     tasks: &UnixStream,
     path: &Path,
     parent: Option<&Path>,
+    barrier: Option<Fd>,
     is_still_wanted: impl FnOnce() -> bool,
 ) -> Result<SnapshotCost> {
     let parent = parent.map(Chain::open).transpose()?;
     let mut writer = create(running, Destination::Directory { path, parent })?;
     let policy = running.record().info.settings.policy.clone().narrowed();
     writer.add_manifest(&running.manifest.with_policy(policy).to_json()?)?;
-    let (cost, pages) = save(running, tasks, writer.files())?;
+    let (cost, pages) = save(running, tasks, writer.files(), barrier)?;
     writer.publish_if(pages, is_still_wanted)?;
     Ok(cost)
 }
 
 /// Takes a snapshot in files with no names, which last as long as its clones. That of a clone is a
 /// diff, so the whole family shares the pages that none has written.
-pub(crate) fn fork(running: &Running<'_>) -> Result<Forked> {
+pub(crate) fn fork(running: &Running<'_>, barrier: Option<Fd>) -> Result<Forked> {
     let tasks = lock(&running.tasks);
     let parent = running.image.clone().filter(|image| image.files().len() <= MAX_DIFFS);
     let directory = running.directory.file(".");
     let writer =
         create(running, Destination::Unnamed { directory: &directory, is_diff: parent.is_some() })?;
     let files = writer.files();
-    let (cost, pages) = save(running, &tasks, files)?;
+    let (cost, pages) = save(running, &tasks, files, barrier)?;
 
     let memory = open_read_only(&files.memory)?;
     let image = match parent {
@@ -99,16 +101,21 @@ fn create(running: &Running<'_>, destination: Destination<'_>) -> Result<Snapsho
     Ok(SnapshotWriter::create(destination, pages, base.as_slice())?)
 }
 
-/// Has the worker fill `files`.
+/// Has the worker fill `files`. With a `barrier`, it keeps in step with the rest of a group.
 pub(crate) fn save(
     running: &Running<'_>,
     tasks: &UnixStream,
     files: &SnapshotFiles,
+    barrier: Option<Fd>,
 ) -> Result<(SnapshotCost, Vec<Pages>)> {
     let cgroups = running.record().cgroups.clone();
     let (place, base) = (proc_path(&files.memory), running.disk_base.as_ref());
     limits::allow_for_snapshot(&cgroups, &place, running.manifest.memory_mib, base)?;
-    match running.ask(tasks, &Task::Save(SaveTask::of(files)?))? {
+    let task = match barrier {
+        Some(barrier) => Task::SaveInGroup(SaveTask::of(files)?, barrier),
+        None => Task::Save(SaveTask::of(files)?),
+    };
+    match running.ask(tasks, &task)? {
         Event::Saved { cost, pages } => Ok((cost, pages)),
         _ => Err(Error::UnexpectedAnswer),
     }

@@ -13,6 +13,7 @@ use calve_jailer::cgroup::Plan;
 use calve_net::NetSpec;
 use calve_protocol::launch::{Event, LaunchSpec, VmSource};
 use calve_protocol::manifest::{Manifest, NetworkKind};
+use calve_protocol::network::policy::Policy;
 use calve_protocol::record::{Record, RecordedInfo};
 use calve_protocol::takeover::Takeover;
 use calve_protocol::{During, Fd, Result, Subnet, channel};
@@ -55,13 +56,15 @@ pub(crate) fn start<'a>(
     let cgroups = plan_cgroups(&spec, directory, &mut warnings)?;
     *cgroup_paths = cgroups.paths();
     let home = spec.home.to_path_buf();
-    let has_network = spec.manifest.network != NetworkKind::None;
-    let needs_slot = has_network || spec.is_jailed && User::wants_slot();
+    // A member's address is its group's to give, so it says nothing of its slot.
+    let member = spec.settings.group.as_ref().map(|place| place.member.clone());
+    let leases_subnet = spec.manifest.network != NetworkKind::None && member.is_none();
+    let needs_slot = leases_subnet || spec.is_jailed && User::wants_slot();
     let take_slot = || match takeover.and_then(|it| Some((it.record.info.address?, &it.handover))) {
-        Some((address, handover)) => {
+        Some((address, handover)) if member.is_none() => {
             Slot::reclaim(&home, Subnet::of_guest(address), &handover.lease)
         }
-        None => Slot::allocate(Some(&home)),
+        _ => Slot::allocate(Some(&home)),
     };
     let slot = needs_slot.then(take_slot).transpose()?;
     let mut user = if spec.is_jailed {
@@ -69,7 +72,10 @@ pub(crate) fn start<'a>(
     } else {
         User::Caller
     };
-    let subnet = slot.as_ref().filter(|_| has_network).map(|slot| Subnet::nth(slot.index));
+    let subnet = match &member {
+        Some(member) => Some(Subnet::of_guest(member.address)),
+        None => slot.as_ref().filter(|_| leases_subnet).map(|slot| Subnet::nth(slot.index)),
+    };
     let mut record = first_record(&spec, subnet, &user, warnings, cgroup_paths);
     match takeover {
         Some(takeover) => record = successor::prepare_record(takeover, record, directory)?,
@@ -82,8 +88,8 @@ pub(crate) fn start<'a>(
     }
 
     let (gdb_socket, debug) = open_debug_fds(&mut spec)?;
-    let user_subnet = subnet.filter(|_| spec.manifest.network == NetworkKind::User);
-    let links = user_subnet.map(|_| network::create_link()).transpose();
+    let served_subnet = subnet.filter(|_| has_network_process(&spec));
+    let links = served_subnet.map(|_| network::create_link()).transpose();
     let (link, gateway_link) = links.during(|| "create the sandbox's network")?.unzip();
     let (learner, learning_fds) = match &spec.source {
         VmSource::Boot(_) => None,
@@ -103,7 +109,7 @@ pub(crate) fn start<'a>(
     let LaunchSpec { mut manifest, source, is_jailed, mut time_to_live, .. } = spec;
     let is_pooled = matches!(&source, VmSource::Restore(restore) if restore.is_pooled);
     let supervisor = rustix::process::getpid();
-    let network = match user_subnet.zip(gateway_link) {
+    let network = match served_subnet.zip(gateway_link) {
         Some((subnet, link)) => {
             let (own_control, control) = UnixStream::pair().during(|| "create a socket")?;
             let console = fds.console.try_clone().during(|| "duplicate an fd")?;
@@ -114,7 +120,12 @@ pub(crate) fn start<'a>(
                 link,
                 control,
                 console,
-                policy: spec.settings.policy,
+                policy: match manifest.network {
+                    NetworkKind::User => spec.settings.policy,
+                    NetworkKind::None | NetworkKind::Tap => Policy::closed(),
+                },
+                member,
+                peers: spec.peers,
                 proxy: spec.proxy,
                 denials,
                 jail,
@@ -191,6 +202,10 @@ pub(crate) fn start<'a>(
     Ok((running, Services { _gdb_socket: gdb_socket, _file_servers: file_servers }))
 }
 
+fn has_network_process(spec: &LaunchSpec) -> bool {
+    spec.manifest.network == NetworkKind::User || spec.settings.group.is_some()
+}
+
 fn plan_cgroups(
     spec: &LaunchSpec,
     directory: &Directory,
@@ -200,8 +215,11 @@ fn plan_cgroups(
         return Ok(Plan::default());
     }
     let mut limits = Limits::new(spec.manifest.vcpus, spec.manifest.memory_mib);
-    if spec.manifest.network == NetworkKind::User {
+    if has_network_process(spec) {
         limits.add_network();
+    }
+    if spec.settings.group.is_some() {
+        limits.add_group();
     }
     if let Some(base) = spec.source.disk_base() {
         limits.add_writes(base.file(), &directory.file("."));

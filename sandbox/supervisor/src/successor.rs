@@ -106,6 +106,11 @@ pub(crate) fn await_commit(
                 }
                 return None;
             }
+            // That member will not offer it again.
+            Some((Request::Link(peer), client)) => {
+                let reply: Reply<()> = requests::link(running, peer).map_err(Into::into);
+                let _ = channel::send(&client, &reply);
+            }
             // A removal comes again, once the sandbox is as it was.
             Some((Request::Remove, _)) => break Some(StopReason::Removed),
             Some((_, client)) => {

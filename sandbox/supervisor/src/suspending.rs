@@ -54,7 +54,7 @@ pub(crate) fn suspend(
         return saved.and(released).and(renamed).map(|()| None);
     }
     let exported =
-        exports.then(|| saving::publish(running, &tasks, &states.export(), None, || true));
+        exports.then(|| saving::publish(running, &tasks, &states.export(), None, None, || true));
     let _ = order(running, &tasks, &Task::FinishLog);
     running.worker.kill();
     states.hold(&Layers::default());

@@ -7,6 +7,7 @@
 
 mod activity;
 mod agent;
+mod barrier;
 mod clone;
 mod exit;
 mod fds;

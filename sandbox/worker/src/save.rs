@@ -9,17 +9,20 @@ use std::time::{Duration, Instant};
 use calve_agent::Agent;
 use calve_protocol::control::SnapshotCost;
 use calve_protocol::worker::{Event, SaveTask};
-use calve_protocol::{During, Error, Result};
+use calve_protocol::{During, Error, Fd, Result};
 use calve_vm::{Machine, SaveHooks};
 
 use crate::agent::with_agent;
+use crate::barrier::Barrier;
 
 /// How long a guest may take to freeze or thaw its processes.
 pub(crate) const FREEZE_TIMEOUT: Duration = Duration::from_secs(120);
 
+/// With a `barrier`, it keeps in step with the rest of a group.
 pub(crate) fn save(
     machine: &mut Machine,
     task: SaveTask,
+    barrier: Option<Fd>,
     supervisor: &Arc<UnixStream>,
 ) -> Result<Event> {
     // Such a guest is paused, and would not answer.
@@ -27,7 +30,11 @@ pub(crate) fn save(
     let files = task.into_files()?;
     let (saved, freezer) = with_agent(machine, supervisor, |machine, agent| {
         let mut freezer = Freezer::new(agent);
-        let saved = machine.save(&files, &mut freezer);
+        let saved = match barrier {
+            Some(socket) => Barrier::new(socket, &mut freezer, FREEZE_TIMEOUT)
+                .and_then(|mut barrier| machine.save(&files, &mut barrier)),
+            None => machine.save(&files, &mut freezer),
+        };
         // After a failure, they may still be frozen.
         freezer.thaw();
         (saved, freezer)

@@ -42,7 +42,8 @@ pub(crate) fn serve(
         let task = channel::receive(&supervisor).during(|| "receive a task")?;
         let outcome = match task {
             Task::Save(task) if hold.is_on() => hold.save(machine, task),
-            Task::Save(task) => save(machine, task, &supervisor),
+            Task::Save(task) => save(machine, task, None, &supervisor),
+            Task::SaveInGroup(task, barrier) => save(machine, task, Some(barrier), &supervisor),
             Task::CheckCanResume => hold::check_can_resume(machine, &supervisor),
             Task::Hold => hold.begin(machine, &supervisor),
             Task::Release => hold.end(machine, &supervisor),

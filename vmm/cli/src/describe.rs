@@ -15,6 +15,9 @@ pub(crate) struct Filter {
     /// Only those with this label, or with this value for it. If repeated, all must match
     #[arg(short, long, value_name = "KEY[=VALUE]")]
     label: Vec<String>,
+    /// Only the members of the group on this private network
+    #[arg(long, value_name = "NAME")]
+    network: Option<String>,
     /// Only those in this state. If repeated, any may match
     #[arg(long, value_parser = PossibleValuesParser::new(["running", "paused", "suspended", "stopped", "expired"]))]
     pub(crate) state: Vec<String>,
@@ -27,6 +30,7 @@ impl Filter {
             None => info.labels.contains_key(label),
         };
         self.label.iter().all(has_label)
+            && (self.network.is_none() || self.network == info.group)
             && (self.state.is_empty() || self.state.iter().any(|it| it == state(info)))
     }
 }
@@ -108,6 +112,8 @@ pub(crate) fn to_json(info: &Info) -> Value {
         "labels": info.labels,
         "source": source(info).map(|(kind, name)| json!({"kind": kind, "name": name})),
         "address": info.address,
+        "group": info.group,
+        "hostname": info.hostname,
         "allow": info.allowed,
         "deny": info.denied,
         "ports": ports.collect::<Value>(),

@@ -89,6 +89,9 @@ pub(crate) struct SandboxFlags {
     /// The kind of network [default: none, or for a clone its parent's kind]
     #[arg(long, help_heading = help::CONNECTIONS, value_name = "KIND")]
     net: Option<NetworkKind>,
+    /// Join the group of sandboxes on this private network, where they find each other by name
+    #[arg(long, help_heading = help::CONNECTIONS, value_name = "NAME")]
+    network: Option<String>,
     #[command(flatten)]
     rules: RuleFlags,
     /// Forward a host TCP port to the guest. ADDRESS defaults to 127.0.0.1, and PORT 0 is any that is free
@@ -129,6 +132,7 @@ impl SandboxFlags {
         !self.detach
             && self.name.is_none()
             && self.net.is_none()
+            && self.network.is_none()
             && self.rules.is_empty()
             && self.publish.is_empty()
             && self.share.is_empty()
@@ -161,6 +165,9 @@ impl SandboxFlags {
             builder = builder.network(kind.into());
         }
         builder = self.rules.apply(builder);
+        if let Some(group) = &self.network {
+            builder = builder.group(text(group));
+        }
         if let Some(name) = &self.name {
             builder = builder.name(text(name));
         }

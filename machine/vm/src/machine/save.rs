@@ -38,10 +38,31 @@ pub struct SnapshotReport {
 
 /// What a caller does just before and after a snapshot's pause. `()` does nothing.
 pub trait SaveHooks {
+    /// Called when the pre-copy has done all that it can. For as long as it returns false, pages
+    /// that the guest dirties are copied again, so it should wait a little first.
+    fn ends_pre_copy(&mut self) -> Result<bool> {
+        Ok(true)
+    }
+
     /// Called when the pre-copy is done, while the guest still runs. It returns the guest frame
     /// numbers of pages that must be zeros in the snapshot, whatever they hold.
     fn before_pause(&mut self) -> Result<Vec<Range<u64>>> {
         Ok(Vec::new())
+    }
+
+    /// Called last of all before the pause, while the devices still work.
+    fn await_instant(&mut self, _machine: &Machine) -> Result<()> {
+        Ok(())
+    }
+
+    /// Called as soon as the guest is paused.
+    fn after_pause(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Called when all has been taken, while the guest is still paused.
+    fn before_resume(&mut self) -> Result<()> {
+        Ok(())
     }
 
     /// Called when the guest runs again, unless the snapshot has failed by then.
@@ -129,20 +150,28 @@ impl Machine {
         let mut captures = self.begin_captures(files)?;
         writer.leave_out(self.freed_pages());
         writer.write_all(is_parent_the_backing)?;
-        let pending = self.pre_copy(writer, &mut captures)?;
+        let mut pending = self.pre_copy(writer, &mut captures)?;
+        while !hooks.ends_pre_copy()? {
+            writer.rewrite(&pending)?;
+            pending = self.pre_copy(writer, &mut captures)?;
+        }
         let capacity = (2 * pending.count() + 2 * FEW_PAGES).min(MAX_REMAINDER_PAGES);
         let mut remainder = Remainder::with_capacity(if was_running { capacity } else { 0 });
         let wiped_frames = hooks.before_pause()?;
+        hooks.await_instant(self)?;
 
         self.quiesce_devices();
         let paused_at = Instant::now();
         let taken = self.pause().and_then(|()| {
+            hooks.after_pause()?;
             let mut pages = self.dirty_log.take_last()?;
             pages.merge(&pending);
             if !remainder.take(&self.ram, &pages) {
                 writer.rewrite(&pages)?;
             }
-            Ok((self.save_state(captures)?, pages.count() * PAGE_SIZE as u64))
+            let state = self.save_state(captures)?;
+            hooks.before_resume()?;
+            Ok((state, pages.count() * PAGE_SIZE as u64))
         });
         let mut pause = Duration::ZERO;
         if was_running {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use calve_agent::{Identified, Identity, RandomState};
 use calve_arch::cpu::CpuConfig;
-use calve_home::Directory;
+use calve_home::{Directory, GroupLock, Registry};
 use calve_protocol::control::{Reply, Request};
 use calve_protocol::launch::{BootSpec, Event, LaunchSpec, SUPERVISE_FLAG, VERSION, VmSource};
 use calve_protocol::manifest::NetworkKind;
@@ -34,8 +34,24 @@ const OLD_AGENT: &str = "this guest was booted by calve 0.1.0, whose agent canno
     so its clones share their random state; boot and snapshot it again, or reseed from the ready \
     call's `seed`";
 
+/// A supervisor that has been told what to start.
+pub(crate) struct Launch {
+    registry: Registry,
+    name: String,
+    owner: Owner,
+    /// One from a pool has answered already.
+    answer: Option<Event>,
+    turn: Option<GroupLock>,
+}
+
 impl Plan<'_> {
-    pub(super) fn launch(self) -> Result<Sandbox> {
+    pub(super) fn launch(mut self) -> Result<Sandbox> {
+        let launch = self.begin()?;
+        self.finish(launch)
+    }
+
+    /// Starts a supervisor, or takes one from a pool.
+    pub(crate) fn begin(&mut self) -> Result<Launch> {
         static SWEPT: Once = Once::new();
         let registry = self.home.registry()?;
         SWEPT.call_once(|| registry.sweep());
@@ -43,14 +59,21 @@ impl Plan<'_> {
             Some(name) => name.clone(),
             None => format!("sb-{}", random_hex(4).map_err(from_protocol)?),
         };
+        let turn = self.join_group(&name)?;
         let (owner, answer) = match self.claim_from_pool(&name) {
-            Some((owner, started)) => (owner, Ok(started)),
-            None => {
-                let owner = self.start_supervisor(&name, None)?;
-                let answer = channel::receive(&owner.socket);
-                (owner, answer)
-            }
+            Some((owner, started)) => (owner, Some(started)),
+            None => (self.start_supervisor(&name, None)?, None),
         };
+        Ok(Launch { registry, name, owner, answer, turn })
+    }
+
+    /// Waits for the supervisor, and gives the guest its identity.
+    pub(crate) fn finish(
+        self,
+        Launch { registry, name, owner, answer, turn }: Launch,
+    ) -> Result<Sandbox> {
+        let answer = answer.map_or_else(|| channel::receive(&owner.socket), Ok);
+        drop(turn);
         let (record, directory, learns_start) = match answer {
             Ok(Event::Started { record, directory, learns_start }) => {
                 (*record, directory, learns_start)
@@ -187,8 +210,12 @@ impl Plan<'_> {
         (self.manifest.network == NetworkKind::User).then(ProxySettings::from_env).flatten()
     }
 
-    pub(super) fn start_supervisor(&self, name: &str, takeover: Option<Takeover>) -> Result<Owner> {
-        let Self { builder, .. } = self;
+    pub(super) fn start_supervisor(
+        &mut self,
+        name: &str,
+        takeover: Option<Takeover>,
+    ) -> Result<Owner> {
+        let builder = self.builder;
         let exit_trace = builder.traces_exits.then(|| rustix::stdio::stderr().try_clone_to_owned());
         let proxy = self.proxy().map(|settings| settings.to_file()).transpose();
         let spec = LaunchSpec {
@@ -198,6 +225,7 @@ impl Plan<'_> {
             manifest: self.manifest.clone(),
             source: self.vm_source(),
             settings: self.settings.clone(),
+            peers: std::mem::take(&mut self.peers),
             time_to_live: builder.time_to_live,
             is_jailed: builder.is_jailed,
             cgroup: calve_jailer::cgroup::parent_from_env()
@@ -234,16 +262,38 @@ impl Plan<'_> {
         let lossy = |text: &Text| text.to_os_string().to_string_lossy().into_owned();
         let env: serde_json::Map<_, _> =
             variables.map(|(name, value)| (lossy(name), lossy(value).into())).collect();
-        let message = serde_json::json!({
+        let mut message = serde_json::json!({
             "name": name,
             "address": address,
             "seed": random_hex(32).map_err(from_protocol)?,
             "input": self.builder.input,
             "env": env,
         });
-        let network =
-            address.map(|address| guest_network(Subnet::of_guest(address), self.manifest.network));
-        Ok(Identity { hostname: name.into(), network, message: format!("{message}\n").into() })
+        let place = self.settings.group.as_ref();
+        if let Some(place) = place {
+            message["group"] = place.group.as_str().into();
+        }
+        let network = address.map(|address| self.guest_network(Subnet::of_guest(address)));
+        let hostname = place.map_or(name, |place| &place.member.name).into();
+        Ok(Identity { hostname, network, message: format!("{message}\n").into() })
+    }
+
+    /// What the guest is told about its network.
+    fn guest_network(&self, subnet: Subnet) -> calve_agent::Network {
+        let (gateway, has_egress) = (subnet.gateway(), self.manifest.network == NetworkKind::User);
+        let has_dns = has_egress || self.settings.group.is_some();
+        calve_agent::Network {
+            mac: subnet.guest_mac(),
+            address: subnet.guest(),
+            prefix_len: Subnet::PREFIX_LEN,
+            gateway,
+            nameservers: if has_dns { vec![gateway] } else { Vec::new() },
+            ipv6: has_egress.then_some(calve_agent::Ipv6Network {
+                address: GUEST_V6,
+                prefix_len: PREFIX_LEN_V6,
+                gateway: GATEWAY_V6,
+            }),
+        }
     }
 }
 
@@ -256,23 +306,6 @@ pub(super) fn launch_error(answer: std::io::Result<Event>) -> Error {
         Err(cause) => cause,
     };
     Error::Io { operation: "get an answer from the sandbox's supervisor".into(), cause }
-}
-
-/// What the guest is told about its network.
-fn guest_network(subnet: Subnet, kind: NetworkKind) -> calve_agent::Network {
-    let gateway = subnet.gateway();
-    calve_agent::Network {
-        mac: subnet.guest_mac(),
-        address: subnet.guest(),
-        prefix_len: Subnet::PREFIX_LEN,
-        gateway,
-        nameservers: if kind == NetworkKind::User { vec![gateway] } else { Vec::new() },
-        ipv6: (kind == NetworkKind::User).then_some(calve_agent::Ipv6Network {
-            address: GUEST_V6,
-            prefix_len: PREFIX_LEN_V6,
-            gateway: GATEWAY_V6,
-        }),
-    }
 }
 
 fn owner_of(connection: &Connection) -> &Owner {

@@ -5,7 +5,7 @@ use std::path::Path;
 use calve_agent::{NINEP_MODULES, VIRTIO_FS_MODULES};
 use calve_image::{CORE_OPTIONS, Cache, CachedInitramfs, ExtraFile};
 use calve_protocol::launch::Transports;
-use calve_protocol::manifest::{Manifest, NetworkKind, Share};
+use calve_protocol::manifest::{Manifest, Share};
 
 use super::host_tools;
 use crate::error::from_image;
@@ -45,7 +45,7 @@ impl Linux<'_> {
             (!transports.uses_pci, &["VIRTIO_MMIO"]),
             (!transports.has_vsock_over_console, &["VIRTIO_VSOCKETS"]),
             (manifest.has_disk, &["VIRTIO_BLK", "EXT4_FS"]),
-            (manifest.network != NetworkKind::None, &["VIRTIO_NET"]),
+            (manifest.has_interface, &["VIRTIO_NET"]),
             (!can_share && (has_shares || wants_busybox && busybox.is_none()), &["VIRTIO_FS"]),
         ];
         let needed = needs.into_iter().filter_map(|(is_needed, all)| is_needed.then_some(all));

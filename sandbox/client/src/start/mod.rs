@@ -3,6 +3,7 @@
 
 mod boot;
 mod host_tools;
+mod join;
 mod launch;
 mod linux;
 mod plan;
@@ -11,9 +12,11 @@ mod pool_socket;
 mod shares;
 mod successor;
 
-use self::plan::Plan;
+pub(crate) use self::join::new_link;
+pub(crate) use self::plan::Plan;
 pub use self::pool::Pool;
 pub(crate) use self::successor::{Purpose, Successor, Vacancy};
+use crate::source::Source;
 use crate::{Builder, Progress, Result, Sandbox};
 
 impl Builder {
@@ -32,6 +35,9 @@ impl Builder {
     ///
     /// Call it before starting many sandboxes, to get an error that they would all have only once.
     pub fn prepare(&self, mut progress: impl FnMut(Progress)) -> Result<()> {
-        Plan::new(self, &mut progress).map(drop)
+        match self.source {
+            Source::Group(_) => self.prepare_group(),
+            _ => Plan::new(self, &mut progress).map(drop),
+        }
     }
 }

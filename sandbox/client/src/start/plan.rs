@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use calve_protocol::group::Peer;
 use calve_protocol::launch::{RestoreSpec, WorkingSetSpec};
 use calve_protocol::manifest::{Manifest, NetworkKind};
 use calve_protocol::network::policy::{self, Policy};
@@ -12,11 +13,11 @@ use calve_protocol::{Fd, Text};
 use super::boot::Boot;
 use super::shares;
 use crate::error::from_protocol;
-use crate::home::check_name;
+use crate::home::{check_group_name, check_name};
 use crate::source::{OpenSnapshot, Source};
 use crate::{Builder, Error, Home, Network, Progress, Result, ports};
 
-pub(super) struct Plan<'a> {
+pub(crate) struct Plan<'a> {
     pub(super) builder: &'a Builder,
     pub(super) home: Home,
     pub(super) manifest: Manifest,
@@ -26,6 +27,8 @@ pub(super) struct Plan<'a> {
     pub(super) listeners: Vec<Listener>,
     /// What lies over the root disk of a sandbox that is booted again.
     pub(super) layers: Vec<Fd>,
+    /// The links to the rest of its group, until its supervisor has them.
+    pub(crate) peers: Vec<Peer>,
 }
 
 /// What the VM is made from.
@@ -35,7 +38,7 @@ pub(super) enum Files {
 }
 
 impl<'a> Plan<'a> {
-    pub(super) fn new(builder: &'a Builder, progress: &mut dyn FnMut(Progress)) -> Result<Self> {
+    pub(crate) fn new(builder: &'a Builder, progress: &mut dyn FnMut(Progress)) -> Result<Self> {
         if let Some(name) = &builder.name {
             check_name(name)?;
         }
@@ -47,6 +50,7 @@ impl<'a> Plan<'a> {
         }
         let mut settings =
             builder.inherited.clone().with(&builder.changes).map_err(from_protocol)?;
+        settings.deadline = settings.deadline.filter(|_| builder.inherits_deadline);
         let makes_disk = matches!(builder.source, Source::Rootfs(_) | Source::Image(_));
         if builder.disk_size_mib.is_some() && !makes_disk {
             return Err(Error::Config(
@@ -78,9 +82,13 @@ impl<'a> Plan<'a> {
                 )?
             }
             Source::Fork(snapshot) => plan_clone((**snapshot).clone(), builder, &home)?,
+            Source::Group(_) => {
+                return Err(Error::Config("a group is not one sandbox; call `start_group`".into()));
+            }
             Source::KernelAlone | Source::Rootfs(_) | Source::Image(_) => {
                 let network = network.unwrap_or(NetworkKind::None);
                 let mut manifest = Manifest::new(vcpus, memory_mib, has_disk, network);
+                manifest.has_interface |= builder.is_member();
                 let boot = Boot::open(builder, &home, &mut manifest, progress)?;
                 (manifest, Files::Boot(boot))
             }
@@ -90,7 +98,11 @@ impl<'a> Plan<'a> {
         manifest.defaults = manifest.defaults.with(&builder.defaults);
         // A manifest that is too long would make the sandbox's snapshots unreadable.
         manifest.to_json().map_err(from_protocol)?;
-        if manifest.network != NetworkKind::None && !manifest.has_interface {
+        if builder.is_member() {
+            check_member(builder, &manifest)?;
+        }
+        let needs_interface = manifest.network != NetworkKind::None || builder.is_member();
+        if needs_interface && !manifest.has_interface {
             return Err(Error::Config("the snapshot was made without a network interface".into()));
         }
         settings.published = calve_protocol::ports::describe(&listeners);
@@ -98,7 +110,16 @@ impl<'a> Plan<'a> {
         settings.shares.retain(|share| manifest.has_disk || !share.is_host_tools());
         settings.origin = origin(builder);
         settings.relaunch = builder.relaunch();
-        Ok(Self { builder, home, manifest, settings, files, listeners, layers: Vec::new() })
+        Ok(Self {
+            builder,
+            home,
+            manifest,
+            settings,
+            files,
+            listeners,
+            layers: Vec::new(),
+            peers: Vec::new(),
+        })
     }
 }
 
@@ -115,6 +136,25 @@ fn take_policy(manifest: &mut Manifest, builder: &Builder) -> calve_protocol::Re
     inherited.for_new_sandbox(&builder.rules)
 }
 
+impl Builder {
+    /// Whether its sandbox joins a group, or is part of a group's copy.
+    pub(super) fn is_member(&self) -> bool {
+        self.group.is_some() || self.inherited.group.is_some()
+    }
+}
+
+fn check_member(builder: &Builder, manifest: &Manifest) -> Result<()> {
+    builder.group.as_deref().map(check_group_name).transpose()?;
+    let problem = if manifest.network == NetworkKind::Tap {
+        "a member of a group cannot have a tap; give --net none or --net user"
+    } else if builder.idle_timeout.is_some() {
+        "a member of a group cannot be suspended when it is idle, since the others would not wake it"
+    } else {
+        return Ok(());
+    };
+    Err(Error::Config(problem.into()))
+}
+
 fn origin(builder: &Builder) -> Option<Origin> {
     let absolute = |path: &Path| std::path::absolute(path).ok().map(Text::new);
     Some(match &builder.source {
@@ -123,7 +163,7 @@ fn origin(builder: &Builder) -> Option<Origin> {
         Source::KernelAlone => Origin::Kernel { path: absolute(builder.kernel.as_ref()?)? },
         Source::Snapshot(snapshot) => Origin::Snapshot { path: absolute(&snapshot.path)? },
         Source::Url(snapshot) => Origin::Url { url: snapshot.url.clone() },
-        Source::Fork(_) => builder.inherited.origin.clone()?,
+        Source::Fork(_) | Source::Group(_) => builder.inherited.origin.clone()?,
     })
 }
 

@@ -68,6 +68,7 @@ impl Plan<'_> {
         let obstacles = [
             (matches!(self.files, Files::Boot(_)), "is booted"),
             (!builder.shares.is_empty(), "has shared directories"),
+            (builder.is_member(), "is in a group"),
             (is_debugged, "is debugged or traced"),
             (!builder.prefetches, "does not prefetch"),
         ];

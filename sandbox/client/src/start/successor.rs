@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use calve_home::Directory;
 use calve_home::saved::{FirstUse, SavedState};
+use calve_home::{Directory, GroupLock};
 use calve_protocol::control::{Reply, Request};
 use calve_protocol::launch::{Event, JobId, RestoreSpec, WorkingSetSpec};
 use calve_protocol::manifest::NetworkKind;
@@ -94,7 +94,7 @@ impl Successor {
             }
         };
         let (name, settings) = (record.info.name.clone(), record.info.settings.clone());
-        let plan = Plan {
+        let mut plan = Plan {
             builder: &builder,
             home: home.clone(),
             manifest,
@@ -102,16 +102,22 @@ impl Successor {
             files,
             listeners: Vec::new(),
             layers: disk.collect(),
+            peers: Vec::new(),
         };
+        if purpose == Purpose::ReachFiles {
+            plan.settings.group = None;
+        }
+        let turn = plan.rejoin_group()?;
         let takeover = Takeover { record, handover, predecessor, overlay, exit_code };
         let owner = plan.start_supervisor(&name, Some(takeover))?;
-        Self::greet(&plan, &name, owner, first_use)
+        Self::greet(&plan, &name, owner, turn, first_use)
     }
 
     fn greet(
         plan: &Plan<'_>,
         name: &str,
         owner: Owner,
+        turn: Option<GroupLock>,
         first_use: Option<FirstUse>,
     ) -> Result<Self> {
         let (record, directory, learns_start) = match channel::receive(&owner.socket) {
@@ -120,6 +126,7 @@ impl Successor {
             }
             failure => return Err(launch_error(failure)),
         };
+        drop(turn);
         let handle = directory.into_file().during(|| "keep the sandbox's directory")?;
         let directory = Directory { handle, path: plan.home.registry()?.path_of(name) };
         let identity = plan.identity(name, record.info.address)?;

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use self::policy::Policy;
 use crate::fd::Fd;
+use crate::group::Peer;
 
 /// The gateway's IPv6 address. It is the same for every guest, and no packet leaves with it.
 pub const GATEWAY_V6: Ipv6Addr = Ipv6Addr::new(0xfdca, 0x17e5, 0xa9d0, 0, 0, 0, 0, 1);
@@ -32,6 +33,8 @@ pub const MAX_MEMORY_BYTES: u64 = 128 << 20;
 /// A request to a network process. Its answer is a [`Reply`](crate::control::Reply) of nothing.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum NetRequest {
+    /// Passes frames to and from another member of the group.
+    Link(Peer),
     /// Replaces the rules, and ends the flows that the new ones deny.
     SetPolicy(Policy),
     /// Passes the connections that come to a TCP listener on to a port of the guest's.

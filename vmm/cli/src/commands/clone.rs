@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use calve_sandbox::Builder;
+use calve_snapshot::directory;
 
 use super::fan_out::{self, FanOut, Parent};
 use crate::{help, stores};
@@ -15,8 +16,11 @@ With no command, each clone resumes the snapshot's main process: the command of 
 calve collects every clone's output and removes the clones, unless you give --detach.
 The exit status is 0 if every clone succeeded, or else that of the lowest-numbered one that failed.
 
-In --name, --env, --input, --collect, --label, --publish, --share and --gdb, {i} stands for the
-clone's number, from 0. Write {{i}} for a literal {i}.
+In --name, --env, --input, --collect, --label, --network, --publish, --share and --gdb, {i} stands
+for the clone's number, from 0. Write {{i}} for a literal {i}.
+
+A group's snapshot starts as a group on a new network, which --name names. The command, --publish
+and --collect are for its --member.
 
 Examples:
   calve clone py.snap -n 30 --json -- python3 job.py
@@ -36,10 +40,14 @@ pub(super) struct Args {
 
 pub(super) fn run(args: &Args) -> Result<u8> {
     let url = stores::as_url(&args.snapshot);
+    let is_group = url.is_none() && directory::is_group(&args.snapshot);
     let builder = match url {
         Some(url) if args.pull => Builder::from_url(url).without_streaming(),
         Some(url) => Builder::from_url(url),
+        None if is_group => Builder::from_group_snapshot(&args.snapshot),
         None => Builder::from_snapshot(&args.snapshot),
     };
-    fan_out::run(&args.fan_out, || Ok(Parent { builder, may_download: url.is_some(), pause: None }))
+    fan_out::run(&args.fan_out, || {
+        Ok(Parent { builder, is_group, may_download: url.is_some(), pause: None })
+    })
 }

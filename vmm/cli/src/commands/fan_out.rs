@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use calve_protocol::lock;
-use calve_sandbox::{Builder, Info, Log, Sandbox};
+use calve_sandbox::{Builder, Group, Info, Log, Sandbox};
 use calve_store::units::parse_mib;
 use serde_json::{Value, json};
 
@@ -33,6 +33,9 @@ pub(super) struct FanOut {
     #[arg(short = 'n', long, help_heading = help::CLONES, value_name = "N", default_value_t = 1)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=10_000))]
     clones: u32,
+    /// In a group's copy, the member that runs the command and gets the published ports [default: the last to have joined]
+    #[arg(long, help_heading = help::CLONES, value_name = "HOSTNAME")]
+    member: Option<String>,
     /// Text for each clone, which it finds as `input` in the JSON of /run/calve/ready
     #[arg(long, help_heading = help::CLONES, value_name = "TEXT")]
     input: Option<String>,
@@ -71,16 +74,24 @@ pub(super) struct FanOut {
 /// What the clones are made from.
 pub(super) struct Parent {
     pub(super) builder: Builder,
+    /// Whether each clone is a whole group.
+    pub(super) is_group: bool,
     /// Whether the snapshot is in a store.
     pub(super) may_download: bool,
     /// For a fork, how long the sandbox was paused.
     pub(super) pause: Option<Duration>,
 }
 
+/// A clone that runs.
+enum Started {
+    Sandbox(Box<Sandbox>),
+    Group(Group),
+}
+
 /// What is known about one clone when it ends.
 #[derive(Default)]
 struct Outcome {
-    /// `None` if it did not start.
+    /// For a group, that of its main member. It is `None` if it did not start.
     info: Option<Info>,
     stdout: Captured,
     stderr: Captured,
@@ -94,6 +105,7 @@ struct Clones<'a> {
     count: u32,
     /// What all their builders have in common.
     builder: Builder,
+    is_group: bool,
     /// The line of `--inputs` for each.
     inputs: Option<Vec<String>>,
     parent_pause: Option<Duration>,
@@ -139,7 +151,11 @@ pub(super) fn run(args: &FanOut, parent: impl FnOnce() -> Result<Parent>) -> Res
     let shared_input =
         args.input_file.as_deref().map(|path| read_text(path, Builder::MAX_INPUT_LEN));
     let shared_input = shared_input.transpose()?;
-    let Parent { mut builder, may_download, pause } = parent()?;
+    let Parent { mut builder, is_group, may_download, pause } = parent()?;
+    if let Some(hostname) = &args.member {
+        ensure!(is_group, "--member is for a group's snapshot, or for `calve fork --group`");
+        builder = builder.main_member(hostname);
+    }
     // The lines of `--inputs` are left out, so that a whole batch is one job.
     let input = shared_input.as_ref().or(args.input.as_ref()).map(String::as_str);
     // A detached clone gets no job by default, or later commands would be learned as its work.
@@ -152,7 +168,7 @@ pub(super) fn run(args: &FanOut, parent: impl FnOnce() -> Result<Parent>) -> Res
     if let Some(input) = shared_input {
         builder = builder.input(input);
     }
-    let clones = Clones { args, count, builder, inputs, parent_pause: pause };
+    let clones = Clones { args, count, builder, is_group, inputs, parent_pause: pause };
     // An error in the flags, or one that every clone would have, is reported once.
     let first = clones.builder(0)?;
     if count > 1 {
@@ -274,10 +290,17 @@ fn run_one(
     static WARNED: Once = Once::new();
     let (args, builder) = (clones.args, clones.builder(index)?);
     args.batch.create_directories(index)?;
-    let started = Instant::now();
-    let sandbox = builder.start()?;
+    let began = Instant::now();
+    let started = match clones.is_group {
+        true => Started::Group(builder.start_group()?),
+        false => Started::Sandbox(Box::new(builder.start()?)),
+    };
     drop(starts);
-    outcome.start_time = Some(started.elapsed());
+    outcome.start_time = Some(began.elapsed());
+    let sandbox = match &started {
+        Started::Sandbox(sandbox) => sandbox,
+        Started::Group(group) => group.main_member(args.member.as_deref())?,
+    };
     let info = outcome.info.insert(sandbox.info());
     WARNED.call_once(|| info.warnings.iter().for_each(report));
     if args.trace {
@@ -285,9 +308,9 @@ fn run_one(
         trace.write_all(&sandbox.log(Log::Console)?).and_then(|()| trace.finish())?;
     }
     if !args.sandbox.detach {
-        let result = run_command(clones, &sandbox, outcome);
-        rule_flags::report_denials(&sandbox, &result);
-        return match (result, args.batch.collect(&sandbox, index)) {
+        let result = run_command(clones, sandbox, outcome);
+        rule_flags::report_denials(sandbox, &result);
+        return match (result, args.batch.collect(sandbox, index)) {
             (Ok(status::SUCCESS), Err(error)) => Err(error),
             // A command that failed may well have left no files, and its own status says more.
             (result, _) => result,
@@ -296,7 +319,10 @@ fn run_one(
     if let [program, arguments @ ..] = &args.argv[..] {
         sandbox.command(program).args(arguments).start_main()?;
     }
-    sandbox.detach()?;
+    match started {
+        Started::Sandbox(sandbox) => drop(sandbox.detach()?),
+        Started::Group(group) => group.detach()?,
+    }
     Ok(status::SUCCESS)
 }
 
@@ -322,12 +348,27 @@ fn run_command(clones: &Clones, sandbox: &Sandbox, outcome: &mut Outcome) -> Res
     Ok(status)
 }
 
+/// If nobody learns the name of a detached group, all of it is removed.
+fn print_result(clones: &Clones, line: &str, detached: Option<&Info>) -> Result<()> {
+    let Some(group) = detached.and_then(|info| info.group.as_ref()).filter(|_| clones.is_group)
+    else {
+        return super::print_result(line, detached);
+    };
+    super::print_result(line, None).inspect_err(|error| {
+        if !error.is::<status::BrokenPipe>() {
+            let removed = super::open_group(group).and_then(|group| Ok(group.remove()?));
+            removed.unwrap_or_else(|error| status::report_error(&error));
+        }
+    })
+}
+
 /// Prints how a clone ended, and returns its status. It fails only if it cannot print.
 fn print_outcome(clones: &Clones, index: u32, outcome: &Outcome, result: Result<u8>) -> Result<u8> {
     let args = clones.args;
     let status = result.as_ref().map_or_else(status::of_run_error, |&status| status);
     let detached = outcome.info.as_ref().filter(|_| args.sandbox.detach && result.is_ok());
     let name = match (&outcome.info, &args.sandbox.name) {
+        (Some(info), _) if clones.is_group => info.group.clone(),
         (Some(info), _) => Some(info.name.clone()),
         (None, Some(name)) => Some(numbered(name.as_ref(), Some(index)).display().to_string()),
         (None, None) => None,
@@ -346,19 +387,22 @@ fn print_outcome(clones: &Clones, index: u32, outcome: &Outcome, result: Result<
         if let Some(input) = clones.input(index) {
             line["input"] = json!(input);
         }
+        if clones.is_group {
+            line["member"] = json!(outcome.info.as_ref().map(|info| &info.name));
+        }
         if let Some(pause) = clones.parent_pause {
             line["parent_pause_ms"] = json!(milliseconds(pause));
         }
         outcome.stdout.add_to(&mut line, "stdout");
         outcome.stderr.add_to(&mut line, "stderr");
-        super::print_result(&line.to_string(), detached)?;
+        print_result(clones, &line.to_string(), detached)?;
     } else if let Err(error) = result {
         if error.is::<status::BrokenPipe>() && !args.batch.is_empty() {
             return Err(error);
         }
         status::report_error(&error.context(name.unwrap_or_else(|| format!("clone {index}"))));
-    } else if let Some(info) = detached {
-        super::print_result(&info.name, detached)?;
+    } else if let Some(name) = name.filter(|_| detached.is_some()) {
+        print_result(clones, &name, detached)?;
     } else if let Some(input) = clones.input(index).filter(|_| status != status::SUCCESS) {
         let start: String = input.chars().take(200).collect();
         report(format_args!("clone {index} exited with status {status}, on the input {start:?}"));

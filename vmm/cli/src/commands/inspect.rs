@@ -9,6 +9,7 @@ use anyhow::Result;
 use calve_arch::cpu::CpuReport;
 use calve_sandbox::{Home, Info};
 use calve_snapshot::chain::{Chain, Link};
+use calve_snapshot::directory::{STATE, is_group};
 use calve_snapshot::memory::{PAGE_SIZE, Pages};
 use calve_vm::{DeviceConfig, Host, Snapshot};
 use serde::Serialize;
@@ -76,7 +77,7 @@ struct Directory {
 
 /// The sandbox that is meant, if it is not a snapshot.
 fn find_sandbox(path: &Path) -> Option<Info> {
-    let name = path.to_str().filter(|_| !path.join(calve_snapshot::directory::STATE).exists())?;
+    let name = path.to_str().filter(|_| !path.join(STATE).exists() && !is_group(path))?;
     (!name.contains('/')).then(|| Home::from_env().ok()?.info(name).ok())?
 }
 
@@ -85,12 +86,26 @@ pub(super) fn run(args: &Args) -> Result<u8> {
         super::inspect_sandbox::print(&info, args.json)?;
         return Ok(status::SUCCESS);
     }
-    let snapshot = Snapshot::open(&args.snapshot)?;
-    let chain = Chain::open(&args.snapshot)?;
+    if is_group(&args.snapshot) {
+        super::inspect_group::run(&args.snapshot, args.json, describe_snapshot, print)?;
+        return Ok(status::SUCCESS);
+    }
+    let description = describe_snapshot(&args.snapshot)?;
+    if args.json {
+        writeln!(io::stdout(), "{}", serde_json::to_string(&description)?)?;
+    } else {
+        print(&description, &mut io::stdout())?;
+    }
+    Ok(status::SUCCESS)
+}
+
+fn describe_snapshot(path: &Path) -> Result<Description> {
+    let snapshot = Snapshot::open(path)?;
+    let chain = Chain::open(path)?;
     let chain = chain.links.iter().map(describe).collect::<Result<Vec<_>>>()?;
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     let why_not = Host::open().and_then(|host| snapshot.check_host(&host)).err();
-    let description = Description {
+    Ok(Description {
         cpus: snapshot.vcpus(),
         memory_mib: snapshot.memory_mib(),
         cpu: snapshot.cpu_report(),
@@ -103,13 +118,7 @@ pub(super) fn run(args: &Args) -> Result<u8> {
             written_bytes: bytes_in(&set.written),
         }),
         chain,
-    };
-    if args.json {
-        writeln!(io::stdout(), "{}", serde_json::to_string(&description)?)?;
-    } else {
-        print(&description, &mut io::stdout())?;
-    }
-    Ok(status::SUCCESS)
+    })
 }
 
 fn describe(Link { directory, info, runs }: &Link) -> Result<Directory> {

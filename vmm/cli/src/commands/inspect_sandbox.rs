@@ -32,6 +32,9 @@ pub(super) fn print(info: &Info, is_json: bool) -> io::Result<()> {
         ("Labels", labels),
     ];
     let mut rows = Vec::from(rows.map(|(name, value)| [name.into(), value]));
+    if let (Some(group), Some(hostname)) = (&info.group, &info.hostname) {
+        rows.push(["Network".into(), format!("{group}, as {hostname}")]);
+    }
     for (name, rules) in [("Allowed", &info.allowed), ("Denied", &info.denied)] {
         if !rules.is_empty() {
             rows.push([name.into(), describe::list(rules.clone())]);

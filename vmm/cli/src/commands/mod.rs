@@ -19,6 +19,7 @@ mod flatten;
 mod fork;
 mod fs;
 mod inspect;
+mod inspect_group;
 mod inspect_sandbox;
 mod logs;
 mod manuals;
@@ -50,7 +51,7 @@ mod wait;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
-use calve_sandbox::{Home, Info, Sandbox};
+use calve_sandbox::{Group, Home, Info, Sandbox};
 use clap::{CommandFactory, FromArgMatches, Parser};
 
 use crate::flags::reference;
@@ -231,6 +232,20 @@ fn print_result(line: &str, detached: Option<&Info>) -> Result<()> {
 
 fn open_sandbox(name: &str) -> Result<Sandbox> {
     Ok(Home::from_env()?.program(OWN_PROGRAM).open(name)?)
+}
+
+fn open_group(name: &str) -> Result<Group> {
+    Ok(Home::from_env()?.program(OWN_PROGRAM).open_group(name)?)
+}
+
+/// For a command that takes `--group`, and was not given it.
+fn open_unless_group(name: &str) -> Result<Sandbox> {
+    open_sandbox(name).map_err(|error| match error.downcast_ref() {
+        Some(calve_sandbox::Error::NotFound(_)) if open_group(name).is_ok() => {
+            error.context(format!("give --group to mean the group {name:?}"))
+        }
+        _ => error,
+    })
 }
 
 #[cfg(test)]

@@ -52,18 +52,28 @@ pub(super) fn run(args: &Args) -> Result<u8> {
             "NAME", "AGE", "CPUS", "MEMORY", "ADDRESS", "TTL", "PORTS", "SHARES", "SOURCE",
             "LABELS", "STATE",
         ];
-        print(heading, sandboxes.iter().map(wide_row))?;
+        print(heading, &sandboxes, wide_row)?;
     } else {
-        print(["NAME", "AGE", "CPUS", "MEMORY", "ADDRESS", "STATE"], sandboxes.iter().map(row))?;
+        print(["NAME", "AGE", "CPUS", "MEMORY", "ADDRESS", "STATE"], &sandboxes, row)?;
     }
     Ok(status::SUCCESS)
 }
 
+/// If any is in a group, a column for that comes before the state.
 fn print<const N: usize>(
     heading: [&str; N],
-    rows: impl Iterator<Item = [String; N]>,
+    sandboxes: &[Info],
+    row: fn(&Info) -> [String; N],
 ) -> io::Result<()> {
-    table::print(&Vec::from_iter([heading.map(String::from)].into_iter().chain(rows)))
+    let mut rows = vec![Vec::from(heading.map(String::from))];
+    rows.extend(sandboxes.iter().map(|info| row(info).into()));
+    if sandboxes.iter().any(|info| info.group.is_some()) {
+        let groups = sandboxes.iter().map(|info| describe::list(info.group.clone()));
+        for (row, cell) in rows.iter_mut().zip(["NETWORK".into()].into_iter().chain(groups)) {
+            row.insert(N - 1, cell);
+        }
+    }
+    table::print(&rows)
 }
 
 fn row(info: &Info) -> [String; 6] {

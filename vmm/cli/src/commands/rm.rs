@@ -1,18 +1,21 @@
 //! `calve rm`
 
 use anyhow::Result;
-use calve_sandbox::Home;
+use calve_sandbox::{Group, Home, Sandbox};
 
 use crate::process::report;
 use crate::status;
 
 /// Stop sandboxes, and remove them with their disks and logs
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  calve rm w7 w8\n  calve rm --all")]
+#[command(after_help = "Examples:\n  calve rm w7 w8\n  calve rm --group shop\n  calve rm --all")]
 pub(super) struct Args {
     /// The names of the sandboxes
     #[arg(required_unless_present_any = ["all", "wait"])]
     names: Vec<String>,
+    /// The names are those of groups; remove all their members
+    #[arg(long, requires = "names", conflicts_with = "all")]
+    group: bool,
     /// Remove every sandbox that `calve ps` lists
     #[arg(long, conflicts_with = "names")]
     all: bool,
@@ -31,7 +34,11 @@ pub(super) fn run(args: &Args) -> Result<u8> {
     };
     let mut status = status::SUCCESS;
     for name in &names {
-        match home.open(name).and_then(|sandbox| sandbox.remove()) {
+        let removed = match args.group {
+            true => home.open_group(name).and_then(Group::remove),
+            false => home.open(name).and_then(Sandbox::remove),
+        };
+        match removed {
             Ok(()) => {}
             Err(calve_sandbox::Error::NotFound(_)) if args.all => {}
             Err(error) => {

@@ -4,7 +4,9 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use calve_protocol::group::GroupManifest;
 use calve_snapshot::chain::Chain;
+use calve_snapshot::directory::is_group;
 use calve_store::{Cache, Store};
 use calve_vm::Snapshot;
 
@@ -37,6 +39,16 @@ fn verify(snapshot: &Path) -> Result<()> {
     if let Some(entry) = snapshot.canonicalize().ok().filter(|path| Cache::is_entry(path)) {
         return verify_cache_entry(&entry);
     }
+    if !is_group(snapshot) {
+        return verify_directory(snapshot);
+    }
+    for member in GroupManifest::open(snapshot)?.members {
+        verify_directory(member.open(snapshot)?.directory().path())?;
+    }
+    Ok(())
+}
+
+fn verify_directory(snapshot: &Path) -> Result<()> {
     drop(Snapshot::open(snapshot)?);
     for link in Chain::open(snapshot)?.links {
         progress::show("reading", |_| link.directory.verify())?;

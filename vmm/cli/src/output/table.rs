@@ -4,14 +4,16 @@ use std::io::{self, Write};
 use std::time::{Duration, SystemTime};
 
 /// Prints rows in aligned columns.
-pub(crate) fn print<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> io::Result<()> {
+pub(crate) fn print(rows: &[impl AsRef<[String]>]) -> io::Result<()> {
+    let rows = Vec::from_iter(rows.iter().map(AsRef::as_ref));
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
-    let widths: [_; COLUMNS] = std::array::from_fn(|column| width(column).unwrap_or(0));
+    let columns = rows.first().map_or(0, |row| row.len());
+    let widths = Vec::from_iter((0..columns).map(|column| width(column).unwrap_or(0)));
     let mut out = io::stdout().lock();
     for row in rows {
         // A guest can make a cell wider than `format!` will pad.
         let (mut line, mut padding) = (String::new(), 0);
-        for (cell, width) in row.iter().zip(widths) {
+        for (cell, width) in row.iter().zip(&widths) {
             line.extend(std::iter::repeat_n(' ', padding));
             line.push_str(cell);
             padding = width + 2 - cell.chars().count();
