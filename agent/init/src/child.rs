@@ -21,8 +21,8 @@ pub(crate) fn is_init() -> bool {
 
 /// Runs `child` in a new process, which exits with the code that it returns.
 pub(crate) fn fork(child: impl FnOnce() -> u8) -> Result<Pid> {
-    // SAFETY: the only other threads watch the locks of shares. They take no lock but the
-    // allocator's, which the C library releases in the child.
+    // SAFETY: the only other threads watch the locks of shares and relay ports. They take no lock
+    // but the allocator's, which the C library releases in the child.
     match Pid::from_raw(check(unsafe { libc::fork() })?) {
         Some(pid) => Ok(pid),
         None => exit(child()),

@@ -6,6 +6,7 @@
 use std::io;
 use std::net::{SocketAddrV4, TcpListener};
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use calve_agent::MAX_STREAMS;
 use rustix::net::{self, AddressFamily, Shutdown, SocketFlags, SocketType, sockopt};
@@ -21,6 +22,8 @@ pub const MAX_MEMORY_BYTES: u64 = (MAX_STREAMS * 2 * SOCKET_BUFFER_BYTES + (32 <
 /// The most that the host's kernel keeps for each direction of a connection.
 const SOCKET_BUFFER_BYTES: usize = 256 << 10;
 const BACKLOG: i32 = 1024;
+/// The guest's server cannot tell that a client has vanished, so the host probes silent ones.
+const KEEPALIVE_IDLE: Duration = Duration::from_secs(60);
 
 /// How connections reach the guest.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,6 +42,8 @@ pub struct Listener {
     pub address: SocketAddrV4,
     /// Where its connections go.
     pub guest_port: u16,
+    /// How they get there. The supervisor sets this when it is asked to serve the port.
+    pub route: Route,
     /// The socket.
     pub socket: Fd,
 }
@@ -50,7 +55,12 @@ impl Listener {
         let bind = || {
             let listener = listen(address)?;
             let address = SocketAddrV4::new(*address.ip(), listener.local_addr()?.port());
-            io::Result::Ok(Self { address, guest_port, socket: Fd::new(listener) })
+            io::Result::Ok(Self {
+                address,
+                guest_port,
+                route: Route::Agent,
+                socket: Fd::new(listener),
+            })
         };
         bind().during(|| format!("publish a port at {address}"))
     }
@@ -77,6 +87,8 @@ pub fn listen(address: SocketAddrV4) -> io::Result<TcpListener> {
     let socket = net::socket_with(AddressFamily::INET, SocketType::STREAM, flags, None)?;
     sockopt::set_socket_reuseaddr(&socket, true)?;
     sockopt::set_tcp_nodelay(&socket, true)?;
+    sockopt::set_socket_keepalive(&socket, true)?;
+    sockopt::set_tcp_keepidle(&socket, KEEPALIVE_IDLE)?;
     // Linux doubles these sizes.
     sockopt::set_socket_send_buffer_size(&socket, SOCKET_BUFFER_BYTES / 2)?;
     sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BUFFER_BYTES / 2)?;

@@ -14,7 +14,8 @@ use calve_protocol::{Error, Fd, Result, lock};
 use crate::running::Running;
 
 /// Serves these too, and records them.
-pub(crate) fn publish(running: &Running<'_>, added: Vec<Listener>, route: Route) -> Result<()> {
+pub(crate) fn publish(running: &Running<'_>, mut added: Vec<Listener>, route: Route) -> Result<()> {
+    added.iter_mut().for_each(|listener| listener.route = route);
     let network = running.network.as_ref().filter(|_| route == Route::Network);
     if route == Route::Network && network.is_none() {
         return Err(Error::Config(
@@ -59,9 +60,10 @@ pub(crate) fn listeners(running: &Running<'_>) -> Vec<Listener> {
     lock(&running.listeners).clone()
 }
 
-/// Has the worker accept connections at all the ports.
+/// Has the worker accept connections at all the ports that are not the network process's.
 pub(crate) fn serve(running: &Running<'_>, tasks: &UnixStream) -> Result<()> {
-    let all = listeners(running);
+    let mut all = listeners(running);
+    all.retain(|listener| listener.route == Route::Agent);
     if all.is_empty() {
         return Ok(());
     }

@@ -6,13 +6,13 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use calve_agent::{Agent, Relay, refuse, turn_away};
+use calve_agent::{Agent, MAX_STREAMS, Relay, refuse, turn_away};
 use calve_protocol::ports::Listener;
 use calve_protocol::usage::Traffic;
 use calve_protocol::worker::Event;
@@ -37,6 +37,8 @@ struct Shared {
     /// An eventfd that says that a command has been sent.
     wake: OwnedFd,
     is_linked: AtomicBool,
+    /// The streams that the thread has not taken yet.
+    queued_streams: AtomicUsize,
     to_guest: AtomicU64,
     from_guest: AtomicU64,
 }
@@ -71,7 +73,17 @@ impl Ports {
         supervisor: &UnixStream,
     ) -> Result<Event> {
         let socket = self.link(supervisor).and_then(|()| socket.into_file());
-        self.send(Command::Connect(socket.during(|| "relay a stream to the guest")?.into(), port));
+        let socket = socket.during(|| "relay a stream to the guest")?.into();
+        // While the thread waits for a guest that hangs, streams must not use up the VMM's fds.
+        let reserve = |count| (count < MAX_STREAMS).then_some(count + 1);
+        match &self.thread {
+            Some((_, shared))
+                if shared.queued_streams.fetch_update(Relaxed, Relaxed, reserve).is_ok() =>
+            {
+                self.send(Command::Connect(socket, port));
+            }
+            _ => refuse(socket, Errno::MFILE.raw_os_error().cast_unsigned()),
+        }
         Ok(Event::Done)
     }
 
@@ -121,6 +133,7 @@ fn spawn(rate: Option<u64>) -> io::Result<(Sender<Command>, Arc<Shared>)> {
     let shared = Arc::new(Shared {
         wake: eventfd(0, EventfdFlags::CLOEXEC)?,
         is_linked: false.into(),
+        queued_streams: 0.into(),
         to_guest: 0.into(),
         from_guest: 0.into(),
     });
@@ -195,15 +208,19 @@ impl Server {
                 self.set_relay(relay);
             }
             Command::Listen(listeners) => self.listeners = listeners,
-            Command::Connect(socket, port) => match &mut self.relay {
-                Ok(relay) if relay.has_room() => relay.open(socket, port, true),
-                other => {
-                    let errno = other.as_ref().err().unwrap_or(&Errno::MFILE);
-                    refuse(socket, errno.raw_os_error().cast_unsigned());
-                }
-            },
+            Command::Connect(socket, port) => self.open_stream(socket, port),
             Command::LimitRate(rate) => self.pace = Pace::new(rate),
         }
+    }
+
+    fn open_stream(&mut self, socket: OwnedFd, port: u16) {
+        self.shared.queued_streams.fetch_sub(1, Relaxed);
+        let errno = match &mut self.relay {
+            Ok(relay) if relay.has_room() => return relay.open(socket, port, true),
+            Ok(_) => Errno::MFILE,
+            Err(errno) => *errno,
+        };
+        refuse(socket, errno.raw_os_error().cast_unsigned());
     }
 
     fn set_relay(&mut self, relay: rustix::io::Result<Relay>) {
@@ -276,7 +293,29 @@ impl Pace {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Read;
+
+    use calve_protocol::channel;
+
     use super::*;
+
+    #[test]
+    fn only_so_many_streams_wait_for_an_agent_that_never_answers() -> io::Result<()> {
+        crate::jail::allow_open_files();
+        let ((supervisor, its_end), (agent, _silent)) = (UnixStream::pair()?, UnixStream::pair()?);
+        channel::send(&its_end, &Some(Fd::new(agent)))?;
+        let (mut ports, (mut client, socket)) = (Ports::new(None), UnixStream::pair()?);
+        client.set_nonblocking(true)?;
+        let mut outcome = [0; 4];
+        for _ in 0..MAX_STREAMS {
+            ports.connect(Fd::new(socket.try_clone()?), 80, &supervisor).unwrap();
+        }
+        assert_eq!(client.read(&mut outcome).unwrap_err().kind(), io::ErrorKind::WouldBlock);
+        ports.connect(Fd::new(socket), 80, &supervisor).unwrap();
+        client.read_exact(&mut outcome)?;
+        assert_eq!(i32::from_le_bytes(outcome), libc::EMFILE);
+        Ok(())
+    }
 
     #[test]
     fn a_seconds_worth_passes_at_once_and_the_rest_is_waited_for() {

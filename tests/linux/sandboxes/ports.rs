@@ -211,6 +211,9 @@ fn a_guest_of_the_first_release_is_reached_through_the_user_network() -> Result<
             calve port web --add 2000:80 >&2; {FETCH}"
         ))?;
         assert_eq!(served, "served\nclosed\nserved");
+        // After a refused suspend, the VMM must not compete for the connections.
+        workspace.refusal("calve suspend web")?;
+        workspace.sh(&format!("for _ in $(seq 8); do {FETCH}; done"))?;
         let refusal = Home::at(&workspace.home)?.open("web")?.connect(80, None);
         assert_mentions(&refusal.expect_err("its agent cannot relay").to_string(), &["too old"]);
         Ok(())

@@ -9,6 +9,8 @@ use crate::format::{HEADER_BYTES, header, kind};
 
 /// The header of `DATA`, and the stream's id.
 const DATA_PREFIX_BYTES: usize = HEADER_BYTES + size_of::<u32>();
+/// With its header, a packet of this size fits in one page.
+const SMALL_PACKET_BYTES: usize = 2048;
 
 #[derive(Default)]
 pub(super) struct Buffer {
@@ -91,6 +93,18 @@ impl Buffer {
         let count = send(socket, self.bytes())?;
         self.consume(count);
         Ok(count)
+    }
+
+    /// The same for vsock, which fails if the guest lacks contiguous memory for a large packet.
+    /// That must not end the link, and every stream with it.
+    pub(super) fn send_to_link(&mut self, link: &OwnedFd) -> Result<usize> {
+        for limit in [self.len(), self.len().min(SMALL_PACKET_BYTES)] {
+            match send(link, &self.bytes()[..limit]) {
+                Err(Errno::NOMEM | Errno::NOBUFS) => {}
+                sent => return sent.inspect(|&count| self.consume(count)),
+            }
+        }
+        Ok(0)
     }
 }
 

@@ -244,7 +244,7 @@ impl Relay {
     }
 
     fn write_link(&mut self) -> Result<()> {
-        self.sent_bytes += self.unsent.send(&self.link)? as u64;
+        self.sent_bytes += self.unsent.send_to_link(&self.link)? as u64;
         if self.awaits_space == self.unsent.is_empty() {
             self.awaits_space = !self.awaits_space;
             let space = if self.awaits_space { EventFlags::OUT } else { EventFlags::empty() };
