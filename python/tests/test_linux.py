@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import socket
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,9 +35,10 @@ AGENT_SECTIONS = "Start it", "Run its commands", "Undo a step", "Let it rest", "
     "sections",
     [
         [("Sandboxes", "python"), ("Jobs", "python"), ("Run a batch from Python", "batches")],
+        [("Connect from a program", "ports")],
         [(heading, "agents") for heading in AGENT_SECTIONS],
     ],
-    ids=["python", "agents"],
+    ids=["python", "ports", "agents"],
 )
 def test_the_manuals_examples_work(
     sections: list[tuple[str, str]], capsys: pytest.CaptureFixture[str]
@@ -109,6 +111,7 @@ def test_files_processes_and_cancellation() -> None:
     with Sandbox.create(rootfs="root", memory_mib=128) as sandbox:
         check_files(sandbox)
         check_processes(sandbox)
+        check_connections(sandbox)
         asyncio.run(check_cancellation(sandbox))
         flood = sandbox.exec(["head", "-c", "17000000", "/dev/zero"], stdin=bytes(1 << 20))
         assert (flood.exit_code, flood.truncated, len(flood.stdout)) == (0, True, 16 << 20)
@@ -163,6 +166,21 @@ def check_processes(sandbox: Sandbox) -> None:
         assert sleeper.wait().exit_code == sleeper.info()["exit_code"] == status
     with pytest.raises(FileNotFoundError):
         sandbox.spawn(["absent"])
+
+
+def check_connections(sandbox: Sandbox) -> None:
+    with pytest.raises(ConnectionRefusedError, match="port 7"):
+        sandbox.open_connection(7)
+    sandbox.spawn(["nc", "-ll", "-p", "7", "-e", "wc", "-c"])
+    eventually("it listens", lambda: b":7 " in sandbox.exec(["netstat", "-ltn"]).stdout)
+    port = sandbox.publish(7)
+    published = socket.create_connection((port.address, port.port))
+    for stream in sandbox.open_connection(7, timeout=600), published:
+        with stream, stream.makefile() as answer:
+            assert not stream.get_inheritable()
+            stream.sendall(bytes(1 << 20))
+            stream.shutdown(socket.SHUT_WR)
+            assert int(answer.read()) == 1 << 20
 
 
 async def check_cancellation(sandbox: Sandbox) -> None:

@@ -12,6 +12,7 @@ from calve._errors import (
     GuestExistsError,
     GuestNotFoundError,
     GuestPermissionError,
+    GuestRefusedError,
     InvalidArgumentError,
     SandboxExistsError,
     SandboxInterruptedError,
@@ -25,6 +26,7 @@ from calve._files import AsyncFiles, Change, FileInfo, Files
 from calve._job import Job, run, run_async, run_batch, run_batch_async
 from calve._options import CloneOptions, CommandOptions, Limits, SandboxOptions, UpdateOptions
 from calve._output import Output, OutputStream, Result
+from calve._ports import Port
 from calve._process import AsyncProcess, Process
 from calve._sandbox import AsyncSandbox, AsyncSandboxes, Sandbox, Sandboxes
 from calve._stream import Stream
@@ -46,11 +48,13 @@ __all__ = [
     "GuestExistsError",
     "GuestNotFoundError",
     "GuestPermissionError",
+    "GuestRefusedError",
     "InvalidArgumentError",
     "Job",
     "Limits",
     "Output",
     "OutputStream",
+    "Port",
     "Process",
     "Result",
     "Sandbox",

@@ -5,6 +5,7 @@ import logging
 import os
 import select
 import socket
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Self
@@ -14,6 +15,7 @@ from calve._errors import BY_KIND, CalveError
 from calve._steps import Steps
 
 _LENGTH_BYTES = 8
+_FD_BYTES = 4
 
 
 class Call:
@@ -63,6 +65,15 @@ class Call:
             raise BY_KIND.get(header["kind"], CalveError)(header["error"])
         self.value = header["value"]
         return None
+
+    def receive_fd(self) -> Steps[int]:
+        """The fd that follows the event `fd`."""
+        yield {self._socket.fileno(): select.POLLIN}
+        space = socket.CMSG_SPACE(_FD_BYTES)
+        _, messages, _, _ = self._socket.recvmsg(1, space, socket.MSG_CMSG_CLOEXEC)
+        if not messages or not messages[0][2]:
+            raise CalveError("this process has too many open files, or calve's server has ended")
+        return int.from_bytes(messages[0][2], sys.byteorder)
 
     def finish(self) -> Steps[Any]:
         while (yield from self.receive()):

@@ -57,6 +57,10 @@ class GuestPermissionError(GuestError, PermissionError):
     """The guest's user lacks the right."""
 
 
+class GuestRefusedError(GuestError, ConnectionRefusedError):
+    """Nothing listens on the guest's port."""
+
+
 class UnsupportedError(GuestError):
     """The guest's agent cannot do it, as when its snapshot is from an earlier release."""
 
@@ -75,5 +79,6 @@ BY_KIND: dict[str, type[CalveError]] = {
     "guest_not_found": GuestNotFoundError,
     "guest_exists": GuestExistsError,
     "guest_permission": GuestPermissionError,
+    "guest_refused": GuestRefusedError,
     "unsupported": UnsupportedError,
 }

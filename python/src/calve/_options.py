@@ -44,7 +44,7 @@ class SandboxOptions(CommandOptions, Limits, total=False):
     name: str
     net: Literal["none", "tap", "user"]
     publish: Sequence[str]
-    """Ports to forward, each as `[ADDRESS:]PORT:GUEST_PORT`."""
+    """Ports to forward, each as `[ADDRESS:]PORT:GUEST_PORT`. PORT 0 is any that is free."""
     share: Sequence[str]
     """Directories to mount, each as `HOST:GUEST[:ro]`."""
     ttl: float

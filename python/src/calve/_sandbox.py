@@ -1,6 +1,8 @@
 """Sandboxes that run until they are removed, or until the program that started them dies."""
 
+import asyncio
 import re
+import socket
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -25,6 +27,7 @@ from calve._options import (
     snapshot_source,
 )
 from calve._output import OnOutput, OutputStream, Result, collect, open_output
+from calve._ports import Port, open_socket
 from calve._process import AsyncProcess, Process
 from calve._steps import Operations, Steps, awaitable, blocking, run_blocking, run_in_loop
 from calve._stream import Stream, open_call
@@ -247,6 +250,29 @@ class BaseSandbox(Operations, Generic[ProcessT, GroupT]):
         """Reads a regular file in the sandbox."""
         return (yield from download((yield from self._words("read-file", guest=guest))))
 
+    def _ports(self) -> Steps[list[Port]]:
+        """Its published ports."""
+        return [Port(**port) for port in (yield from self._ask("info"))["ports"]]
+
+    def _publish(
+        self, guest_port: int, *, port: int = 0, address: str = "127.0.0.1"
+    ) -> Steps[Port]:
+        """Forwards a TCP port on the host to the guest. By default it takes any that is free."""
+        added = yield from self._ask("publish", address=address, port=port, guest_port=guest_port)
+        return Port(**added)
+
+    def _unpublish(self, port: Port | int) -> Steps[None]:
+        """Stops forwarding a port of the host's. Connections that are open go on."""
+        host = f"{port.address}:{port.port}" if isinstance(port, Port) else port
+        yield from self._ask("unpublish", host=host)
+
+    def _open_connection(
+        self, guest_port: int, *, timeout: float | None = None
+    ) -> Steps[socket.socket]:
+        """Connects to a TCP server in the guest, with no network and no published port."""
+        words = yield from self._words("connect", guest_port=guest_port, timeout=timeout)
+        return (yield from open_socket(words))
+
     def _logs(self, *, console: bool = False) -> Steps[bytes]:
         """The output so far of the sandbox's main process, or of its kernel's `console`."""
         return (yield from download((yield from self._words("logs", console=console))))
@@ -414,6 +440,10 @@ class Sandbox(_Blocking):
     copy_out = blocking(_Blocking._copy_out)
     write_bytes = blocking(_Blocking._write_bytes)
     read_bytes = blocking(_Blocking._read_bytes)
+    ports = blocking(_Blocking._ports)
+    publish = blocking(_Blocking._publish)
+    unpublish = blocking(_Blocking._unpublish)
+    open_connection = blocking(_Blocking._open_connection)
     logs = blocking(_Blocking._logs)
     follow_logs = blocking(_Blocking._follow_logs)
     info = blocking(_Blocking._info)
@@ -441,6 +471,13 @@ class AsyncSandbox(_Async):
     async def __aexit__(self, *exception: object) -> None:
         await self.remove()
 
+    async def open_connection(
+        self, guest_port: int, *, timeout: float | None = None
+    ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        """Connects to a TCP server in the guest, as `asyncio.open_connection` does."""
+        connected = await run_in_loop(self._open_connection(guest_port, timeout=timeout))
+        return await asyncio.open_connection(sock=connected)
+
     create = staticmethod(awaitable(_async_factory.create))
     clone = staticmethod(awaitable(_async_factory.clone))
     resume_from = staticmethod(awaitable(_async_factory.resume_from))
@@ -464,6 +501,9 @@ class AsyncSandbox(_Async):
     copy_out = awaitable(_Async._copy_out)
     write_bytes = awaitable(_Async._write_bytes)
     read_bytes = awaitable(_Async._read_bytes)
+    ports = awaitable(_Async._ports)
+    publish = awaitable(_Async._publish)
+    unpublish = awaitable(_Async._unpublish)
     logs = awaitable(_Async._logs)
     follow_logs = awaitable(_Async._follow_logs)
     info = awaitable(_Async._info)

@@ -2,10 +2,12 @@
 //!
 //! Each way it carries frames: a length of 8 bytes, little-endian, and then that many bytes. The
 //! first frame in is the request's words, each ended by a NUL. A frame out is a line of JSON and
-//! then raw bytes. The last has `value` or `error`, and those before it have `event`.
+//! then raw bytes. The last has `value` or `error`, and those before it have `event`. The
+//! event `fd` is followed by one byte that carries an fd.
 
 use std::ffi::{OsStr, OsString};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
@@ -14,6 +16,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use calve_sandbox::Error;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use serde_json::{Value, json};
 
 use crate::process::describe;
@@ -47,6 +50,16 @@ impl Call {
     /// Sends an event, and waits for as long as the caller does not read.
     pub(super) fn send(&self, event: Value, bytes: &[u8]) -> io::Result<()> {
         self.send_frame(&json!({"event": event}), bytes)
+    }
+
+    pub(super) fn send_fd(&self, fd: &impl AsFd) -> io::Result<()> {
+        self.send(json!("fd"), &[])?;
+        let (fds, mut space) =
+            ([fd.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(&fds));
+        sendmsg(&self.0, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
+        Ok(())
     }
 
     pub(super) fn finish(&self, result: Result<Value>, warnings: &[String]) {
@@ -140,6 +153,7 @@ fn kind(error: &anyhow::Error) -> &'static str {
             ErrorKind::NotFound => "guest_not_found",
             ErrorKind::AlreadyExists => "guest_exists",
             ErrorKind::PermissionDenied => "guest_permission",
+            ErrorKind::ConnectionRefused => "guest_refused",
             ErrorKind::Unsupported => "unsupported",
             _ => "guest",
         },

@@ -7,6 +7,7 @@
 mod call;
 mod files;
 mod output;
+mod ports;
 mod processes;
 mod sandbox;
 mod start;

@@ -11,7 +11,7 @@ use calve_store::units::parse_duration;
 use serde_json::{Value, json};
 
 use super::call::Call;
-use super::{files, processes};
+use super::{files, ports, processes};
 use crate::commands::{checkpoint, process, snapshot, stats};
 use crate::describe;
 use crate::limit_flags::{LimitFlags, OrNone, parse_ttl};
@@ -89,6 +89,8 @@ pub(super) enum Operation {
     /// The content follows in a frame.
     WriteFile(Paths),
     File(files::Request),
+    #[command(flatten)]
+    Port(ports::Operation),
     Exec(processes::Exec),
     Spawn(processes::Exec),
     Processes,
@@ -160,6 +162,7 @@ impl Operation {
             Self::ReadFile(Paths { guest, .. }) => sandbox.read_file(guest, call)?,
             Self::WriteFile(Paths { guest, .. }) => write_file(&sandbox, guest, &call.receive()?)?,
             Self::File(request) => return request.run(call, &sandbox),
+            Self::Port(operation) => return operation.run(call, &sandbox),
             Self::Exec(exec) => return exec.run(call, &sandbox),
             Self::Spawn(exec) => return exec.spawn(call, &sandbox),
             Self::Processes => {
