@@ -27,6 +27,7 @@ const UNCLAIMED: &[(&str, &str)] = &[
     ("guides/batches.md#run-a-batch-from-python", PYTEST),
     ("guides/kernels.md#give-each-test-a-fresh-guest", "tools/check builds that example and runs it"),
     ("guides/lab.md#run-a-command-in-the-lab", LAB),
+    ("guides/ports.md#connect-from-a-program", PYTEST),
     ("guides/python.md", "it needs the package index"),
     ("guides/python.md#sandboxes", PYTEST),
     ("guides/python.md#sandboxes:2", PYTEST),
