@@ -15,6 +15,7 @@ mod life;
 mod pools;
 mod ports;
 mod races;
+mod rules;
 mod settings;
 mod teardown;
 mod tmpfs;
