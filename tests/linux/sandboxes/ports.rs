@@ -19,12 +19,12 @@ use super::unprivileged::with_subordinate_ids;
 
 const MAX_CONNECTIONS: usize = 1024;
 
-/// It echoes all but three words, and answers the end of a stream before it closes.
+/// It echoes all but three words, and answers the end of a stream that ends with a fourth.
 const SERVER: &str = r#"
 import json, resource, select, socket, struct
 resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))
 eth0 = json.load(open("/run/calve/identity"))["address"]
-poll, sockets, resets = select.epoll(), {}, 0
+poll, sockets, last, resets = select.epoll(), {}, {}, 0
 def watch(it):
     sockets[it.fileno()] = it
     poll.register(it, select.EPOLLIN)
@@ -44,10 +44,12 @@ while True:
                 it.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 it.close()
             elif data in (b"", b"peer", b"resets"):
-                answer = {b"": "end", b"peer": it.getpeername()[0], b"resets": resets}[data]
+                end = "end" if last.pop(fd, b"") == b"last " else ""
+                answer = {b"": end, b"peer": it.getpeername()[0], b"resets": resets}[data]
                 it.sendall(str(answer).encode())
                 it.close()
             else:
+                last[fd] = data
                 it.sendall(data)
         except OSError:
             resets += 1
