@@ -29,6 +29,7 @@ from calve._output import Output, OutputStream, Result
 from calve._ports import Port
 from calve._process import AsyncProcess, Process
 from calve._sandbox import AsyncSandbox, AsyncSandboxes, Sandbox, Sandboxes
+from calve._secret import Secret
 from calve._stream import Stream
 
 __all__ = [
@@ -65,6 +66,7 @@ __all__ = [
     "SandboxStoppedError",
     "SandboxSuspendedError",
     "Sandboxes",
+    "Secret",
     "Stream",
     "TransferError",
     "UnsupportedError",

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
+from calve._secret import Secret, secret_flags
+
 StrPath = str | os.PathLike[str]
 
 
@@ -47,6 +49,8 @@ class SandboxOptions(CommandOptions, Limits, total=False):
     """Ports to forward, each as `[ADDRESS:]PORT:GUEST_PORT`. PORT 0 is any that is free."""
     share: Sequence[str]
     """Directories to mount, each as `HOST:GUEST[:ro]`."""
+    secrets: Sequence[str | Secret]
+    """Each a `Secret`, or `NAME@HOST` for the value of this process's variable NAME."""
     ttl: float
     """Seconds until the sandbox is removed."""
     idle_suspend: float
@@ -73,6 +77,7 @@ def option_flags(
         raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}")
     plain = dict(options)
     env = _pairs("an environment variable", plain.pop("env", None) or {}, escapes_number)
+    secrets = secret_flags(plain.pop("secrets", None) or [])
     labels = plain.pop("labels", None) or {}
     for name, value in plain.items():
         if value is None and (kind is UpdateOptions or name in Limits.__optional_keys__):
@@ -81,7 +86,8 @@ def option_flags(
             plain[name] = f"{value / 1024:.10f}K"
     removed = [key for key, value in labels.items() if value is None]
     kept = {key: value for key, value in labels.items() if value is not None}
-    return flags(**plain, env=env, remove_label=removed) + label_flags(kept, escapes_number)
+    words = flags(**plain, env=env, remove_label=removed)
+    return words + label_flags(kept, escapes_number) + secrets
 
 
 def label_flags(labels: Mapping[str, str | None], escapes_number: bool = False) -> list[str]:

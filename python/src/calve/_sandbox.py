@@ -29,6 +29,7 @@ from calve._options import (
 from calve._output import OnOutput, OutputStream, Result, collect, open_output
 from calve._ports import Port, open_socket
 from calve._process import AsyncProcess, Process
+from calve._secret import Secret, secret_flags
 from calve._steps import Operations, Steps, awaitable, blocking, run_blocking, run_in_loop
 from calve._stream import Stream, open_call
 
@@ -217,6 +218,10 @@ class BaseSandbox(Operations, Generic[ProcessT, GroupT]):
     def _start(self, command: Sequence[str] = ()) -> Steps[None]:
         """Boots a sandbox that has stopped, on its own disk, with `command` as its main process."""
         yield from ask((yield from self._words("start")) + command_arguments(command))
+
+    def _give_secrets(self, secrets: Sequence[str | Secret]) -> Steps[None]:
+        """Gives a suspended sandbox its secrets' values: new ones, or the same after a reboot."""
+        yield from ask((yield from self._words("give-secrets")) + secret_flags(secrets))
 
     def _checkpoint(self, tag: str) -> Steps[dict[str, Any]]:
         """Saves this instant to roll back to, and returns its object in `checkpoints`."""
@@ -432,6 +437,7 @@ class Sandbox(_Blocking):
     suspend = blocking(_Blocking._suspend)
     resume = blocking(_Blocking._resume)
     start = blocking(_Blocking._start)
+    give_secrets = blocking(_Blocking._give_secrets)
     checkpoint = blocking(_Blocking._checkpoint)
     rollback = blocking(_Blocking._rollback)
     checkpoints = blocking(_Blocking._checkpoints)
@@ -493,6 +499,7 @@ class AsyncSandbox(_Async):
     suspend = awaitable(_Async._suspend)
     resume = awaitable(_Async._resume)
     start = awaitable(_Async._start)
+    give_secrets = awaitable(_Async._give_secrets)
     checkpoint = awaitable(_Async._checkpoint)
     rollback = awaitable(_Async._rollback)
     checkpoints = awaitable(_Async._checkpoints)

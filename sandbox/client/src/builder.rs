@@ -13,6 +13,7 @@ use calve_protocol::manifest::{Defaults, Share};
 use calve_protocol::network::policy::RuleChanges;
 use calve_protocol::settings::{Change, Settings};
 
+use crate::secrets::{Given, Secret};
 use crate::source::{GroupSource, LocalSnapshot, Source, StoredSnapshot};
 use crate::{CpuFeatures, Home};
 
@@ -42,6 +43,7 @@ pub struct Builder {
     pub(crate) rules: RuleChanges,
     pub(crate) published: Vec<(SocketAddrV4, u16)>,
     pub(crate) shares: Vec<Share>,
+    pub(crate) secrets: Given,
     pub(crate) defaults: Defaults,
     pub(crate) input: Option<String>,
     pub(crate) time_to_live: Option<Duration>,
@@ -100,6 +102,7 @@ impl Builder {
             rules: RuleChanges::default(),
             published: Vec::new(),
             shares: Vec::new(),
+            secrets: Given::default(),
             defaults: Defaults::default(),
             input: None,
             time_to_live: None,
@@ -185,6 +188,26 @@ impl Builder {
     /// default is the last of [`Group::members`](crate::Group::members).
     pub fn main_member(self, hostname: impl Into<String>) -> Self {
         Self { main_member: Some(hostname.into()), ..self }
+    }
+
+    /// Gives the guest a placeholder in the secret's variable, and replaces that with the value in
+    /// the headers of HTTPS requests to the secret's host. It needs [`Network::User`].
+    ///
+    /// A fork has its parent's secrets, apart from those with a name that is given here. A snapshot
+    /// has none, so give them to its clones again. The host's certificate is verified against this
+    /// process's roots, for which `SSL_CERT_FILE` and `SSL_CERT_DIR` are honoured.
+    ///
+    /// ```no_run
+    /// use calve_sandbox::{Builder, Network, Secret};
+    ///
+    /// let key = Secret::from_env("API_KEY", "api.example.com")?;
+    /// let sandbox = Builder::from_image("python:3").network(Network::User).secret(key).start()?;
+    /// # Ok::<(), calve_sandbox::Error>(())
+    /// ```
+    pub fn secret(mut self, secret: Secret) -> Self {
+        self.secrets.own.retain(|earlier| earlier.binding != secret.binding);
+        self.secrets.own.push(secret);
+        self
     }
 
     /// Sets the name and hostname. The default is a random one.

@@ -63,6 +63,8 @@ pub struct Info {
     pub denied: Vec<String>,
     /// The directories that were shared with it.
     pub shares: Vec<SharedDirectory>,
+    /// The name of each [secret](crate::Builder::secret), and its host with any port but 443.
+    pub secrets: Vec<(String, String)>,
     /// What it was started from, unless another release of calve started it.
     pub origin: Option<Origin>,
     /// Whether it is [suspended](crate::Sandbox::suspend). It then has no processes, and the pids
@@ -118,6 +120,11 @@ impl Info {
             allowed: settings.policy.allow.into_iter().map(String::from).collect(),
             denied: settings.policy.deny.into_iter().map(String::from).collect(),
             shares: settings.shares.iter().map(SharedDirectory::of).collect(),
+            secrets: settings
+                .secrets
+                .iter()
+                .map(|it| (it.name.clone(), it.destination()))
+                .collect(),
             origin: settings.origin.and_then(Origin::of),
         }
     }

@@ -3,12 +3,14 @@
 use std::path::Path;
 use std::time::Duration;
 
+use calve_home::Directory;
 use calve_protocol::control::{Forked, Request, SnapshotCost};
 use calve_protocol::settings::{Origin, Settings};
 use calve_protocol::{Text, printable};
 use serde::de::IgnoredAny;
 
 use crate::error::{During, from_protocol};
+use crate::secrets::Inherited;
 use crate::source::{OpenSnapshot, Source};
 use crate::{Builder, Result, Sandbox};
 
@@ -77,6 +79,8 @@ impl Sandbox {
         let record = self.connection.directory.current_record().ok().flatten();
         let parent = &record.as_ref().unwrap_or(&self.connection.record).info;
         let mut builder = Builder::new(source).home(self.home.clone());
+        let sealed = self.connection.directory.file(Directory::SECRETS);
+        builder.secrets.inherited = Inherited::open(&parent.settings.secrets, &sealed)?;
         builder.inherited = Settings {
             limits: parent.settings.limits,
             deadline: parent.settings.deadline,

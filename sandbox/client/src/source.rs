@@ -16,6 +16,7 @@ use calve_snapshot::{SnapshotId, directory};
 use calve_store::{Cache, Entry, Store};
 
 use crate::error::{from_protocol, from_snapshot, from_store};
+use crate::secrets::Inherited;
 use crate::{Error, Home, Phase, Progress, Result};
 
 #[derive(Clone, Debug)]
@@ -106,6 +107,7 @@ pub(crate) struct MemberSource {
     pub(crate) member: Member,
     pub(crate) source: Source,
     pub(crate) inherited: Settings,
+    pub(crate) secrets: Inherited,
 }
 
 impl GroupSource {
@@ -127,7 +129,8 @@ fn open_members(group: &Path) -> Result<Vec<MemberSource>> {
         let path = directory::member_of(group, &saved.member.name);
         let opened = Mutex::new(Some(OpenSnapshot::open(&path, |_| saved.open(group))?));
         let source = Source::Snapshot(Arc::new(LocalSnapshot { path, opened }));
-        members.push(MemberSource { member: saved.member, source, inherited: Settings::default() });
+        let (inherited, secrets) = Default::default();
+        members.push(MemberSource { member: saved.member, source, inherited, secrets });
     }
     Ok(members)
 }

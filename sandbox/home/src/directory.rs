@@ -64,6 +64,10 @@ impl Directory {
     pub const STARTING_AGENT: &str = "agent.starting";
     /// The supervisor's control socket.
     pub const CONTROL: &str = "control";
+    /// Its secrets, encrypted with a key that ends with this boot of the host.
+    pub const SECRETS: &str = "secrets.sealed";
+    /// That file, while it is being written.
+    pub const NEXT_SECRETS: &str = "secrets.new";
     /// Each socket, and its name while a successor is trying to take the sandbox over.
     pub const PARKED_SOCKETS: [[&str; 2]; 2] =
         [[Self::AGENT, "agent.parked"], [Self::CONTROL, "control.parked"]];
@@ -215,7 +219,7 @@ impl Directory {
         let sockets = Self::PARKED_SOCKETS.into_iter().flatten().chain([Self::STARTING_AGENT]);
         let logs = [LogFiles::OUTPUT, LogFiles::CONSOLE, LogFiles::DENIALS]
             .map(|log| [log.older, log.newer, log.error]);
-        let rest = [SNAPSHOT_TARGET, NEXT_RECORD, RECORD, STAMP];
+        let rest = [Self::NEXT_SECRETS, Self::SECRETS, SNAPSHOT_TARGET, NEXT_RECORD, RECORD, STAMP];
         for name in logs.into_iter().flatten().chain(sockets).chain(rest) {
             match fs::remove_file(self.file(name)) {
                 Err(error) if !is_absent(&error) => return Err(error),

@@ -8,6 +8,7 @@ use std::rc::Rc;
 use calve_jailer::{Cgroup, Jail, Root, seccomp};
 use calve_protocol::group::{Member, Peer};
 use calve_protocol::network::policy::{Policy, ProxySettings};
+use calve_protocol::secrets::SecretFds;
 use calve_protocol::worker::JailUser;
 use calve_protocol::{During, Error, Fd, Result, Subnet};
 use rustix::process::{self, DumpableBehavior, Pid, Resource, Signal};
@@ -15,6 +16,7 @@ use tokio::task::{LocalSet, spawn_local};
 
 use crate::egress::Egress;
 use crate::group::Group;
+use crate::secrets::Secrets;
 use crate::stack::Stack;
 use crate::{control, heap};
 
@@ -36,6 +38,8 @@ pub struct NetSpec {
     pub policy: Policy,
     /// The file that holds the owner's [`ProxySettings`].
     pub proxy: Option<Fd>,
+    /// What to add to the guest's HTTPS requests.
+    pub secrets: Option<SecretFds>,
     /// Takes a line for each flow or query that is refused.
     pub denials: PipeWriter,
     /// What the guest is in its group, if it is in one.
@@ -62,14 +66,16 @@ impl NetSpec {
         unsafe { libc::_exit(outcome.is_err().into()) }
     }
 
-    fn serve(self) -> Result<()> {
+    fn serve(mut self) -> Result<()> {
         self.close_other_fds()?;
         self.cgroups.iter().try_for_each(Cgroup::join)?;
         heap::map_large_buffers();
         let proxy = self.proxy.as_ref().map(|fd| ProxySettings::from_file(fd.file())).transpose();
         let proxy = proxy.during(|| "read the proxy settings")?.unwrap_or_default();
+        let secrets = self.secrets.take().map(Secrets::read).transpose();
+        let secrets = Rc::new(secrets.during(|| "read the secrets")?.unwrap_or_default());
         let denials = self.denials.try_clone().during(|| "duplicate an fd")?;
-        let egress = Egress::new(self.subnet, self.policy.clone(), &proxy, Rc::default(), denials);
+        let egress = Egress::new(self.subnet, self.policy.clone(), &proxy, secrets, denials);
         let egress = Rc::new(egress.during(|| "watch the host's routes")?);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let runtime = runtime.during(|| "start an event loop")?;
@@ -104,6 +110,7 @@ impl NetSpec {
         kept.extend([&self.console, &self.denials].map(AsRawFd::as_raw_fd));
         kept.extend(self.proxy.iter().map(|fd| fd.file().as_raw_fd()));
         kept.extend(self.peers.iter().map(|peer| peer.link.file().as_raw_fd()));
+        kept.extend(self.secrets.iter().flat_map(SecretFds::fds).map(|fd| fd.file().as_raw_fd()));
         // SAFETY: The process uses only those, and exits without returning to the others' owners.
         Ok(unsafe { calve_jailer::close_all_but(&kept) }?)
     }

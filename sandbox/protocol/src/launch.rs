@@ -14,6 +14,7 @@ use crate::fd::Fd;
 use crate::group::Peer;
 use crate::manifest::{Defaults, Manifest};
 use crate::record::Record;
+use crate::secrets::SecretFds;
 use crate::settings::Settings;
 use crate::snapshot::SnapshotFds;
 use crate::stop::Stop;
@@ -45,6 +46,8 @@ pub struct LaunchSpec {
     pub peers: Vec<Peer>,
     /// How long the sandbox may run from its start, in place of the deadline in `settings`.
     pub time_to_live: Option<Duration>,
+    /// Its secrets, which only its network process reads.
+    pub secrets: Option<SecretFds>,
     /// Whether the worker is jailed, and limited by cgroups.
     pub is_jailed: bool,
     /// The value of `CALVE_CGROUP`, since a supervisor has none of its owner's variables.

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{During, Error, Result};
 use crate::network::policy::Policy;
+use crate::secrets::GuestSecrets;
 use crate::text::Text;
 
 const VERSION: u32 = 1;
@@ -46,6 +47,9 @@ pub struct Manifest {
     /// Its shared directories, in the order of their devices.
     #[serde(default)]
     pub shares: Vec<Share>,
+    /// What its guest has for secrets, if it has ever been given any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secrets: Option<GuestSecrets>,
     /// The rules that it passes on to clones. A sandbox's own are in its settings.
     #[serde(default, skip_serializing_if = "Policy::is_default")]
     policy: Policy,
@@ -136,6 +140,7 @@ impl Manifest {
             network,
             defaults: Defaults::default(),
             shares: Vec::new(),
+            secrets: None,
             policy: Policy::default(),
         }
     }
@@ -182,6 +187,9 @@ impl Manifest {
     pub fn check(&self) -> Result<()> {
         let Self { version, vcpus, memory_mib, .. } = self;
         check_version(*version)?;
+        if self.secrets.as_ref().is_some_and(|secrets| !secrets.is_valid()) {
+            return Err(damaged("its list of secrets is not valid"));
+        }
         self.policy.check().map_err(damaged)?;
         if (1..=MAX_VCPUS).contains(vcpus) && (1..=MAX_MEMORY_MIB).contains(memory_mib) {
             return Ok(());
@@ -241,6 +249,11 @@ pub(crate) mod tests {
             ("version", json!(3), "upgrade calve"),
             ("policy", json!({"deny": ["a b"]}), "not a network rule"),
             ("vcpus", json!(0), "0 vCPUs"),
+            (
+                "secrets",
+                json!({"family": "0".repeat(32), "authority": "", "names": ["A@b"], "bundles": []}),
+                "secrets",
+            ),
             ("memory_mib", json!(u64::MAX), "no machine"),
             ("network", json!("\x1b[2J".repeat(9999)), "unknown variant"),
             ("later", json!(" ".repeat(MAX_LEN)), "longer than 1 MiB"),

@@ -11,6 +11,7 @@ use crate::group::Membership;
 use crate::manifest::Share;
 use crate::network::policy::{Policy, RuleChanges};
 use crate::relaunch::Relaunch;
+use crate::secrets::Binding;
 use crate::text::Text;
 
 const MAX_LABELS: usize = 64;
@@ -39,6 +40,8 @@ pub struct Settings {
     pub policy: Policy,
     /// Its place in a group.
     pub group: Option<Membership>,
+    /// The names and hosts of its secrets.
+    pub secrets: Vec<Binding>,
     /// What it was started from.
     pub origin: Option<Origin>,
     /// What a later VM of its needs to know of its builder.

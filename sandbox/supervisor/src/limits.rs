@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use calve_jailer::cgroup::{self, Parents, Plan};
-use calve_protocol::{Result, group, network, random_hex};
+use calve_protocol::{Result, group, network, random_hex, secrets};
 
 /// What a VMM may use.
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +33,11 @@ impl Limits {
     /// Allows for the frames that wait for the other members of a group.
     pub(crate) fn add_group(&mut self) {
         self.0.memory_bytes = self.0.memory_bytes.saturating_add(group::MAX_MEMORY_BYTES);
+    }
+
+    /// Allows for the connections to which secrets are added.
+    pub(crate) fn add_secrets(&mut self) {
+        self.0.memory_bytes = self.0.memory_bytes.saturating_add(secrets::MAX_MEMORY_BYTES);
     }
 
     /// Allows for the guest's writes to the disk `image`, which are stored at `place`.

@@ -127,6 +127,7 @@ pub(crate) fn start<'a>(
                 member,
                 peers: spec.peers,
                 proxy: spec.proxy,
+                secrets: spec.secrets,
                 denials,
                 jail,
                 cgroups,
@@ -220,6 +221,9 @@ fn plan_cgroups(
     }
     if spec.settings.group.is_some() {
         limits.add_group();
+    }
+    if spec.secrets.is_some() {
+        limits.add_secrets();
     }
     if let Some(base) = spec.source.disk_base() {
         limits.add_writes(base.file(), &directory.file("."));

@@ -1,5 +1,6 @@
 //! The user network. No packet can leave the namespaces that these tests make.
 
 pub(crate) mod internet;
+mod secrets;
 mod servers;
 mod transport;

@@ -16,6 +16,7 @@ mod pools;
 mod ports;
 mod races;
 mod rules;
+mod secrets;
 mod settings;
 mod teardown;
 mod tmpfs;

@@ -90,6 +90,7 @@ pub(crate) fn to_json(info: &Info) -> Value {
         let (host, guest) = (share.host.to_string_lossy(), share.guest.to_string_lossy());
         json!({"host": host, "guest": guest, "read_only": share.is_read_only})
     });
+    let secrets = info.secrets.iter().map(|(name, host)| json!({"name": name, "host": host}));
     json!({
         "name": info.name,
         "id": info.id(),
@@ -118,6 +119,7 @@ pub(crate) fn to_json(info: &Info) -> Value {
         "deny": info.denied,
         "ports": ports.collect::<Value>(),
         "shares": shares.collect::<Value>(),
+        "secrets": secrets.collect::<Value>(),
         "pid": is_running.then_some(info.pid),
         "supervisor_pid": is_running.then_some(info.supervisor_pid),
         "uid": info.uid,

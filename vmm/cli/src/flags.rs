@@ -15,6 +15,7 @@ use crate::limit_flags::{LimitFlags, OrNone, parse_ttl};
 use crate::placeholder::numbered;
 use crate::process::OWN_PROGRAM;
 use crate::rule_flags::RuleFlags;
+use crate::secret_flags::SecretFlags;
 use calve_store::units::parse_duration;
 
 /// How a command runs.
@@ -101,6 +102,8 @@ pub(crate) struct SandboxFlags {
     #[arg(long, help_heading = help::CONNECTIONS, value_name = "HOST:GUEST[:ro]")]
     share: Vec<OsString>,
     #[command(flatten)]
+    secrets: SecretFlags,
+    #[command(flatten)]
     limits: LimitFlags,
     #[command(flatten)]
     pub(crate) debug: crate::debug_flags::DebugFlags,
@@ -136,6 +139,7 @@ impl SandboxFlags {
             && self.rules.is_empty()
             && self.publish.is_empty()
             && self.share.is_empty()
+            && self.secrets.is_empty()
             && self.ttl.is_none()
             && self.limits.is_empty()
     }
@@ -176,6 +180,7 @@ impl SandboxFlags {
             Some(OrNone(None)) => builder.without_deadline(),
             None => builder,
         };
+        builder = self.secrets.apply(builder)?;
         builder = self.limits.apply(clone, builder);
         if let Some(timeout) = self.idle_suspend {
             builder = builder.idle_suspend(timeout);

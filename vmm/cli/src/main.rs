@@ -14,6 +14,7 @@
 mod commands;
 mod debug_flags;
 mod describe;
+mod environment;
 mod flags;
 mod foreground;
 mod help;
@@ -25,6 +26,7 @@ mod process;
 mod progress;
 mod rule_flags;
 mod seccomp;
+mod secret_flags;
 mod semaphore;
 mod share;
 mod signals;

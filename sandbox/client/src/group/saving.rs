@@ -52,8 +52,14 @@ impl Group {
         let forks = self.save(|_, barrier| Request::ForkInGroup { barrier }, Forked::receive)?;
         let (mut members, mut costs) = (Vec::new(), Vec::new());
         for ((member, sandbox), forked) in self.members.iter().zip(forks) {
-            let (Builder { source, inherited, .. }, cost) = sandbox.builder_of_fork(forked)?;
-            members.push(MemberSource { member: member.clone(), source, inherited });
+            let (Builder { source, inherited, secrets, .. }, cost) =
+                sandbox.builder_of_fork(forked)?;
+            members.push(MemberSource {
+                member: member.clone(),
+                source,
+                inherited,
+                secrets: secrets.inherited,
+            });
             costs.push(cost);
         }
         let source = Source::Group(Arc::new(GroupSource::Fork(members)));

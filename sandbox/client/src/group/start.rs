@@ -19,7 +19,8 @@ impl Builder {
     /// The members keep their hostnames, their addresses and their connections to each other. The
     /// builder's [name](Self::name) is the new group's, and each sandbox is called `GROUP-HOSTNAME`.
     /// Ports and gdb are for the [main member](Self::main_member). A shared directory goes to the
-    /// members that have one at its path, and every other setting to all.
+    /// members that have one at its path. A secret goes to those that had one of its name, or else
+    /// to the main member. Every other setting is for all.
     pub fn start_group(&self) -> Result<Group> {
         let name = self.name_of_group()?;
         let builders = self.member_builders(&name)?;
@@ -81,7 +82,7 @@ impl Builder {
         let members = source.open()?;
         let main = find_member(members.iter().map(|it| &it.member), self.main_member.as_deref())?;
         let mut builders = Vec::new();
-        for (index, MemberSource { member, source, mut inherited }) in
+        for (index, MemberSource { member, source, mut inherited, secrets }) in
             members.into_iter().enumerate()
         {
             let name = format!("{group}-{}", member.name);
@@ -94,12 +95,14 @@ impl Builder {
             let place = Membership { group: group.into(), member };
             inherited.group = Some(place.clone());
             let mut builder = Self { source, inherited, name: Some(name), ..self.clone() };
+            builder.secrets.inherited = secrets;
             if index != main {
                 (builder.published, builder.gdb) = (Vec::new(), None);
             }
             builders.push((place, builder));
         }
         hand_out_shares(&mut builders, &self.shares)?;
+        hand_out_secrets(&mut builders, main)?;
         Ok(builders)
     }
 }
@@ -122,6 +125,27 @@ fn hand_out_shares(builders: &mut [(Membership, Builder)], given: &[Share]) -> R
             !own.contains(&path) && places.iter().any(|other| other.contains(&path))
         };
         builder.shares = given.iter().filter(|share| !is_for_others(share)).cloned().collect();
+    }
+    Ok(())
+}
+
+/// Leaves each member the secrets whose names it had. The main member also gets those that none had.
+fn hand_out_secrets(builders: &mut [(Membership, Builder)], main: usize) -> Result<()> {
+    let mut names = Vec::new();
+    for (_, builder) in &*builders {
+        let had = match &builder.source {
+            Source::Snapshot(snapshot) => snapshot.open()?.manifest.secrets,
+            Source::Fork(snapshot) => snapshot.manifest.secrets.clone(),
+            _ => None,
+        };
+        names.push(had.map(|it| it.names).unwrap_or_default());
+    }
+    for (index, (_, builder)) in builders.iter_mut().enumerate() {
+        builder.secrets.own.retain(|secret| {
+            let name = &secret.binding.name;
+            names[index].contains(name)
+                || index == main && !names.iter().any(|it| it.contains(name))
+        });
     }
     Ok(())
 }

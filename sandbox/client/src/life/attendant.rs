@@ -56,6 +56,9 @@ impl Home {
         if self.state == self.cache {
             command.env("CALVE_HOME", &self.state);
         }
+        for secret in &record.info.settings.secrets {
+            command.env_remove(&secret.name);
+        }
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
         let status = command.status().during(|| format!("run {program:?}"))?;
         if !status.success() {

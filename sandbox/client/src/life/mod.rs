@@ -4,6 +4,7 @@ mod attendant;
 mod checkpoints;
 mod doorway;
 mod ports;
+mod secrets;
 mod stopped;
 mod suspend;
 mod transition;

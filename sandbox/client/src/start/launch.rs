@@ -91,7 +91,8 @@ impl Plan<'_> {
         let identity = self.identity(&name, record.info.address)?;
         let mut sandbox =
             Sandbox::new(self.home.clone(), Connection::new(directory, record, Some(owner)));
-        let warnings = self.set_up_guest(&sandbox.connection, &identity)?;
+        let mut warnings = self.set_up_guest(&sandbox.connection, &identity)?;
+        warnings.extend(self.secrets.keep_in(&sandbox.connection.directory));
         sandbox.connection.record.info.warnings.extend(warnings);
         if learns_start {
             let _ = sandbox.connection.send(&Request::Identified);
@@ -127,11 +128,19 @@ impl Plan<'_> {
         let shares = if is_clone { &[] } else { &self.manifest.shares[..] };
         let agent = connection.agent_at(Directory::STARTING_AGENT);
         let attempt = || {
+            // A clone's processes run as soon as it has its identity.
+            if is_clone {
+                self.secrets.set_up_guest(&agent, &self.manifest, deadline)?;
+            }
             let identified = match builder.resumes && is_clone {
                 true => agent.resume(identity, random_state, deadline)?,
                 false => agent.identify_with(identity, random_state, deadline)?,
             };
-            shares::mount_all(&agent, shares, deadline).map(|()| identified)
+            shares::mount_all(&agent, shares, deadline)?;
+            if !is_clone {
+                self.secrets.set_up_guest(&agent, &self.manifest, deadline)?;
+            }
+            Ok(identified)
         };
         let mut pause = Duration::from_millis(1);
         loop {
@@ -140,6 +149,7 @@ impl Plan<'_> {
                     if is_clone && version == 1 && random_state == RandomState::Fresh {
                         warnings.insert(0, OLD_AGENT.into());
                     }
+                    warnings.extend(self.secrets.warnings.iter().cloned());
                     return Ok(warnings);
                 }
                 // Either the guest is still booting, or it has just died.
@@ -227,6 +237,7 @@ impl Plan<'_> {
             settings: self.settings.clone(),
             peers: std::mem::take(&mut self.peers),
             time_to_live: builder.time_to_live,
+            secrets: self.secrets.fds(),
             is_jailed: builder.is_jailed,
             cgroup: calve_jailer::cgroup::parent_from_env()
                 .or_else(|| self.settings.relaunch.cgroup.clone()),
@@ -258,7 +269,7 @@ impl Plan<'_> {
     }
 
     pub(super) fn identity(&self, name: &str, address: Option<Ipv4Addr>) -> Result<Identity> {
-        let variables = self.builder.defaults.env.iter();
+        let variables = self.builder.defaults.env.iter().chain(&self.secrets.variables);
         let lossy = |text: &Text| text.to_os_string().to_string_lossy().into_owned();
         let env: serde_json::Map<_, _> =
             variables.map(|(name, value)| (lossy(name), lossy(value).into())).collect();

@@ -11,6 +11,7 @@ use calve_protocol::settings::{Origin, Settings};
 use calve_protocol::{Fd, Text};
 
 use super::boot::Boot;
+use super::secrets::Provision;
 use super::shares;
 use crate::error::from_protocol;
 use crate::home::{check_group_name, check_name};
@@ -22,6 +23,7 @@ pub(crate) struct Plan<'a> {
     pub(super) home: Home,
     pub(super) manifest: Manifest,
     pub(super) settings: Settings,
+    pub(super) secrets: Provision,
     pub(super) files: Files,
     /// The sockets of a new sandbox's published ports.
     pub(super) listeners: Vec<Listener>,
@@ -96,6 +98,9 @@ impl<'a> Plan<'a> {
         manifest.network = network.unwrap_or(manifest.network);
         settings.policy = take_policy(&mut manifest, builder).map_err(from_protocol)?;
         manifest.defaults = manifest.defaults.with(&builder.defaults);
+        let is_clone = matches!(files, Files::Restore(_));
+        let secrets = Provision::new(builder, &home, &mut manifest, is_clone)?;
+        settings.secrets = secrets.bindings();
         // A manifest that is too long would make the sandbox's snapshots unreadable.
         manifest.to_json().map_err(from_protocol)?;
         if builder.is_member() {
@@ -115,6 +120,7 @@ impl<'a> Plan<'a> {
             home,
             manifest,
             settings,
+            secrets,
             files,
             listeners,
             layers: Vec::new(),

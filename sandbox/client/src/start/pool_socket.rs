@@ -69,6 +69,7 @@ impl Plan<'_> {
             (matches!(self.files, Files::Boot(_)), "is booted"),
             (!builder.shares.is_empty(), "has shared directories"),
             (builder.is_member(), "is in a group"),
+            (!self.secrets.is_empty(), "has secrets"),
             (is_debugged, "is debugged or traced"),
             (!builder.prefetches, "does not prefetch"),
         ];

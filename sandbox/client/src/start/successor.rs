@@ -1,5 +1,6 @@
 //! Starts a supervisor that takes over a sandbox which exists, from one of its saved states.
 
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::PathBuf;
 
 use calve_home::saved::{FirstUse, SavedState};
@@ -16,9 +17,11 @@ use calve_protocol::{Fd, Text, channel};
 use super::boot::Boot;
 use super::launch::launch_error;
 use super::plan::{Files, Plan};
+use super::secrets::Provision;
 use crate::connection::Connection;
 use crate::error::{During, from_protocol, from_wire};
 use crate::owner::Owner;
+use crate::secrets::Inherited;
 use crate::source::Source;
 use crate::{Builder, Error, Home, Result};
 
@@ -93,12 +96,19 @@ impl Successor {
                 (Files::Boot(boot), Some(top), None)
             }
         };
+        let directory = handover.directory.as_fd().as_raw_fd();
+        let sealed = format!("/proc/self/fd/{directory}/{}", Directory::SECRETS);
+        builder.secrets.inherited =
+            Inherited::open(&record.info.settings.secrets, sealed.as_ref())?;
+        let is_restore = matches!(files, Files::Restore(_));
+        let secrets = Provision::new(&builder, home, &mut manifest, is_restore)?;
         let (name, settings) = (record.info.name.clone(), record.info.settings.clone());
         let mut plan = Plan {
             builder: &builder,
             home: home.clone(),
             manifest,
             settings,
+            secrets,
             files,
             listeners: Vec::new(),
             layers: disk.collect(),

@@ -26,8 +26,7 @@ pub(crate) struct Secrets {
 }
 
 impl Secrets {
-    /// Reads them. The process must have become one that dumps no core.
-    #[cfg_attr(not(test), expect(dead_code, reason = "no sandbox is given secrets yet"))]
+    /// Reads the values, and closes their file.
     pub(crate) fn read(fds: SecretFds) -> io::Result<Self> {
         let Confidential { authority, replacements } = fds.read_confidential()?;
         Ok(Self { replacements, tls: Some(Tls::new(authority, fds.roots)) })

@@ -13,12 +13,14 @@ use calve_protocol::secrets::{Authority, read_from_start};
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use rustls::{ClientConfig, ClientConnection, RootCertStore, ServerConfig, ServerConnection};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
 const PROTOCOL: &[u8] = b"http/1.1";
+/// How much a session holds that the other end has not taken yet: one record.
+const MAX_UNSENT_LEN: usize = 16 << 10;
 
 pub(super) struct Tls {
     authority: Authority,
@@ -50,7 +52,8 @@ impl Tls {
         name: &str,
         guest: S,
     ) -> io::Result<server::TlsStream<S>> {
-        let accepted = in_time(self.acceptor(name)?.accept(guest)).await;
+        let limit = |session: &mut ServerConnection| session.set_buffer_limit(Some(MAX_UNSENT_LEN));
+        let accepted = in_time(self.acceptor(name)?.accept_with(guest, limit)).await;
         accepted.map_err(|cause| io::Error::other(HandshakeError::Guest(name.into(), cause)))
     }
 
@@ -61,7 +64,8 @@ impl Tls {
         upstream: S,
     ) -> io::Result<Upstream<S>> {
         let server_name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
-        match in_time(self.connector()?.connect(server_name, upstream)).await {
+        let limit = |session: &mut ClientConnection| session.set_buffer_limit(Some(MAX_UNSENT_LEN));
+        match in_time(self.connector()?.connect_with(server_name, upstream, limit)).await {
             Ok(session) => Ok(Upstream(session)),
             Err(cause) => Err(io::Error::other(HandshakeError::Host(name.into(), cause))),
         }

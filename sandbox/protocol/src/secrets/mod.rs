@@ -24,6 +24,8 @@ pub const MAX_SECRETS: usize = 64;
 pub const MAX_NAME_LEN: usize = 128;
 /// The most files in [`GuestSecrets::bundles`].
 pub const MAX_BUNDLES: usize = 8;
+/// What the TLS sessions and HTTP buffers of a busy guest add to its network process.
+pub const MAX_MEMORY_BYTES: u64 = 256 << 20;
 /// The port of a host that names none.
 pub const HTTPS_PORT: u16 = 443;
 /// The random bytes of [`GuestSecrets::family`].
@@ -70,8 +72,7 @@ pub struct GuestSecrets {
 }
 
 impl GuestSecrets {
-    /// Whether it is within the limits. A snapshot may say anything.
-    pub fn is_valid(&self) -> bool {
+    pub(crate) fn is_valid(&self) -> bool {
         self.family.len() == 2 * FAMILY_LEN
             && self.family.bytes().all(|byte| byte.is_ascii_hexdigit())
             && self.bundles.len() <= MAX_BUNDLES

@@ -4,7 +4,7 @@ use std::io;
 
 use anyhow::{Context, Result};
 
-use crate::status;
+use crate::{environment, status};
 
 /// Go into the background, suspend a sandbox when it is idle, and wake it for a connection
 #[derive(clap::Args)]
@@ -17,6 +17,7 @@ pub(super) struct Args {
 pub(super) fn run(args: &Args) -> Result<u8> {
     // SAFETY: The process has opened nothing yet. A pipe that it inherited would never close.
     unsafe { calve_jailer::close_all_but(&[]) }?;
+    environment::hide();
     let sandbox = super::open_sandbox(&args.name)?;
     // SAFETY: The process has one thread.
     if unsafe { libc::daemon(0, 0) } != 0 {

@@ -12,7 +12,7 @@ use calve_sandbox::{Builder, Pool};
 use crate::flags::NetworkKind;
 use crate::process::{OWN_PROGRAM, raise_open_file_limit, report};
 use crate::rule_flags::RuleFlags;
-use crate::{progress, signals, status, stores};
+use crate::{environment, progress, signals, status, stores};
 
 static IS_CLOSING: AtomicBool = AtomicBool::new(false);
 
@@ -21,7 +21,8 @@ static IS_CLOSING: AtomicBool = AtomicBool::new(false);
 #[command(after_help = "\
 It runs until it is interrupted, and prints `ready` each time that it has become full.
 A `calve clone` of the snapshot takes a clone if it has the same --net, rules, proxy and --no-jail,
-and no limit, --share or debugging flag. Otherwise, or if the pool is empty, it starts one cold.
+and no limit, --share, --secret or debugging flag. Otherwise, or if the pool is empty, it starts
+one cold.
 
 Example:
   calve pool py.snap -n 8 &
@@ -46,6 +47,7 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: &Args) -> Result<u8> {
+    environment::hide();
     let mut builder = match stores::as_url(&args.snapshot) {
         Some(url) => Builder::from_url(url).without_streaming(),
         None => Builder::from_snapshot(&args.snapshot),

@@ -10,6 +10,7 @@ use calve_store::units::parse_duration;
 use crate::flags::parse_published;
 use crate::process::{OWN_PROGRAM, report};
 use crate::rule_flags::RuleFlags;
+use crate::secret_flags::SecretFlags;
 use crate::{progress, share, status};
 
 const FROM_A_STORE: &str = "From a store";
@@ -18,7 +19,7 @@ const FROM_A_STORE: &str = "From a store";
 #[derive(clap::Args)]
 #[command(after_help = "\
 A store is not trusted with this host's ports, directories and private addresses, so --from needs
-those again.
+those again. Secrets must be given again with --from, and after a restart of the host.
 
 Examples:
   calve resume agent
@@ -26,6 +27,8 @@ Examples:
 pub(super) struct Args {
     /// The sandbox's name
     name: String,
+    #[command(flatten)]
+    secrets: SecretFlags,
     /// Make it from what `calve suspend --to` pushed there
     #[arg(long, help_heading = FROM_A_STORE, value_name = "URL")]
     from: Option<String>,
@@ -54,7 +57,9 @@ pub(super) struct Args {
 pub(super) fn run(args: &Args) -> Result<u8> {
     let Some(url) = &args.from else {
         ensure!(args.rules.is_empty(), "rules go with --from; `calve update` changes a sandbox's");
-        super::open_sandbox(&args.name)?.resume()?;
+        let sandbox = super::open_sandbox(&args.name)?;
+        args.secrets.give_to(&sandbox)?;
+        sandbox.resume()?;
         return Ok(status::SUCCESS);
     };
     let mut builder = Builder::from_url(url).resume().name(&args.name).program(OWN_PROGRAM);
@@ -64,6 +69,7 @@ pub(super) fn run(args: &Args) -> Result<u8> {
             .with_context(|| format!("--publish takes [ADDRESS:]PORT:GUEST_PORT, not {port:?}"))?;
         builder = builder.publish(host, guest_port);
     }
+    builder = args.secrets.apply(builder)?;
     for text in &args.share {
         builder = share::apply(builder, text)?;
     }

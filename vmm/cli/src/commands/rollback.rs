@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use crate::secret_flags::SecretFlags;
 use crate::status;
 
 /// Put a sandbox's memory, processes and disk back as they were at a checkpoint
@@ -17,9 +18,13 @@ pub(super) struct Args {
     name: String,
     /// The checkpoint's tag
     tag: String,
+    #[command(flatten)]
+    secrets: SecretFlags,
 }
 
 pub(super) fn run(args: &Args) -> Result<u8> {
-    super::open_sandbox(&args.name)?.rollback(&args.tag)?;
+    let sandbox = super::open_sandbox(&args.name)?;
+    args.secrets.give_to(&sandbox)?;
+    sandbox.rollback(&args.tag)?;
     Ok(status::SUCCESS)
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use calve_store::{Cache, Location, Store};
 
 use crate::process::raise_open_file_limit;
-use crate::status;
+use crate::{environment, status};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -19,6 +19,7 @@ pub(super) struct Args {
 pub(super) fn run(args: &Args) -> Result<u8> {
     // SAFETY: The process has opened nothing yet.
     unsafe { calve_jailer::close_all_but(&[]) }?;
+    environment::hide();
     // It may serve other commands' clones, so a signal from this one's terminal is not for it.
     let _ = rustix::process::setsid();
     let _ = rustix::thread::set_name(c"calve:pages");

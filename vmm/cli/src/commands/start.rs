@@ -4,6 +4,7 @@ use std::ffi::OsString;
 
 use anyhow::Result;
 
+use crate::secret_flags::SecretFlags;
 use crate::{progress, status};
 
 /// Boot a sandbox that has stopped, on the disk that it left
@@ -18,6 +19,8 @@ Examples:
 pub(super) struct Args {
     /// The sandbox's name
     name: String,
+    #[command(flatten)]
+    secrets: SecretFlags,
     /// The program to run as its main process, and its arguments
     #[arg(trailing_var_arg = true, value_name = "COMMAND")]
     argv: Vec<OsString>,
@@ -25,6 +28,7 @@ pub(super) struct Args {
 
 pub(super) fn run(args: &Args) -> Result<u8> {
     let sandbox = super::open_sandbox(&args.name)?;
+    args.secrets.give_to(&sandbox)?;
     progress::show("starting", |_| sandbox.boot(&args.argv))?;
     Ok(status::SUCCESS)
 }

@@ -10,6 +10,7 @@ mod output;
 mod ports;
 mod processes;
 mod sandbox;
+mod secrets;
 mod start;
 
 use std::io::{self, IoSliceMut};
@@ -30,7 +31,7 @@ use self::start::OWNED;
 use super::open_sandbox;
 use crate::describe::{self, Filter};
 use crate::process::{collect_reports, open_pidfd, raise_open_file_limit};
-use crate::status;
+use crate::{environment, status};
 
 /// Go into the background, and serve the Python package
 #[derive(clap::Args)]
@@ -60,6 +61,7 @@ enum Request {
 
 #[allow(unsafe_code)]
 pub(super) fn run(args: &Args) -> Result<u8> {
+    environment::hide();
     let (home, caller) = (Home::from_env()?, open_pidfd(args.caller)?);
     let calls = io::stdin().as_fd().try_clone_to_owned()?;
     // As a daemon it survives a signal to the caller's children or its process group.

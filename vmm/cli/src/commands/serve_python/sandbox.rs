@@ -11,11 +11,13 @@ use calve_store::units::parse_duration;
 use serde_json::{Value, json};
 
 use super::call::Call;
+use super::secrets::SecretValues;
 use super::{files, ports, processes};
 use crate::commands::{checkpoint, process, snapshot, stats};
 use crate::describe;
 use crate::limit_flags::{LimitFlags, OrNone, parse_ttl};
 use crate::process::report;
+use crate::secret_flags::SecretFlags;
 
 #[derive(clap::Args)]
 pub(super) struct Paths {
@@ -76,6 +78,12 @@ pub(super) enum Operation {
         to: Option<String>,
     },
     Resume,
+    GiveSecrets {
+        #[command(flatten)]
+        flags: SecretFlags,
+        #[command(flatten)]
+        values: SecretValues,
+    },
     Start {
         argv: Vec<OsString>,
     },
@@ -145,6 +153,9 @@ impl Operation {
             Self::Suspend { to: Some(url) } => sandbox.suspend_to(url, |_| {})?,
             Self::Start { argv } => sandbox.boot(argv)?,
             Self::Resume => sandbox.resume()?,
+            Self::GiveSecrets { flags, values } => {
+                sandbox.give_secrets([values.secrets()?, flags.secrets()?].concat())?;
+            }
             Self::Checkpoint(Tag { tag }) => {
                 return Ok(checkpoint::to_json(&sandbox.checkpoint(tag)?));
             }

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use super::call::Call;
 use super::output::{outcome, pass_on};
+use super::secrets::SecretValues;
 use crate::commands::open_sandbox;
 use crate::commands::snapshot::explain_long_pause;
 use crate::flags::{CommandFlags, SandboxFlags, reference};
@@ -49,6 +50,8 @@ pub(super) struct Create {
     command: CommandFlags,
     #[command(flatten)]
     sandbox: SandboxFlags,
+    #[command(flatten)]
+    secret_values: SecretValues,
     argv: Vec<OsString>,
 }
 
@@ -60,6 +63,7 @@ impl Create {
             (.., Some(kernel)) => Builder::from_kernel(kernel),
             _ => return Err(Error::Config("give a rootfs, an image or a kernel".into()).into()),
         };
+        let builder = self.secret_values.apply(builder)?;
         let mut builder = self.sandbox.apply(&self.command, None, builder)?;
         if let Some(kernel) = &self.kernel {
             builder = builder.kernel(kernel);
@@ -94,6 +98,8 @@ struct CloneFlags {
     command: CommandFlags,
     #[command(flatten)]
     sandbox: SandboxFlags,
+    #[command(flatten)]
+    secret_values: SecretValues,
 }
 
 impl CloneFlags {
@@ -111,6 +117,7 @@ impl CloneFlags {
                 builder
             }
         };
+        builder = self.secret_values.apply(builder)?;
         builder = self.job.apply(argv, input.as_deref().filter(|_| !is_in_batch), builder);
         if let Some(input) = input {
             builder = builder.input(input);
