@@ -22,6 +22,7 @@ mod faults;
 mod firmware;
 mod flags;
 mod gdb;
+mod groups;
 mod http;
 mod jailer;
 mod kernels;

@@ -60,6 +60,25 @@ impl<'a> Barrier<'a> {
             false => Err(out_of_step(ErrorKind::TimedOut.into())),
         }
     }
+
+    /// A frame that is between two guests at the instant is in neither's snapshot, and TCP in their
+    /// clones would wait for 200 ms or more before it sent that again.
+    fn await_quiet(&self, machine: &Machine) -> calve_vm::Result<()> {
+        let count_frames = || -> u64 {
+            let counters = machine.device_counters().into_iter();
+            let of_network = counters.filter(|(config, _)| matches!(config, DeviceConfig::Net(_)));
+            of_network.map(|(_, it)| it.to_guest.operations + it.from_guest.operations).sum()
+        };
+        let deadline = Instant::now() + SETTLE_TIMEOUT;
+        loop {
+            let before = count_frames();
+            // The next stage cannot open yet, so this only waits, unless the snapshot has failed.
+            self.opens_within(QUIET_TIME)?;
+            if count_frames() == before || Instant::now() >= deadline {
+                return Ok(());
+            }
+        }
+    }
 }
 
 impl SaveHooks for Barrier<'_> {
@@ -78,7 +97,7 @@ impl SaveHooks for Barrier<'_> {
         self.reach(Stage::Frozen)?;
         // A member that does not freeze should be the first to fail, since its error says why.
         self.await_others(self.freeze_timeout + PAUSE_TIMEOUT)?;
-        await_quiet(machine);
+        self.await_quiet(machine)?;
         self.reach(Stage::Settled)?;
         self.await_others(PAUSE_TIMEOUT)
     }
@@ -93,24 +112,6 @@ impl SaveHooks for Barrier<'_> {
 
     fn after_resume(&mut self) {
         self.freezer.after_resume();
-    }
-}
-
-/// A frame that is between two guests at the instant is in neither's snapshot, and TCP in their
-/// clones would wait for 200 ms or more before it sent that again.
-fn await_quiet(machine: &Machine) {
-    let count_frames = || {
-        let counters = machine.device_counters().into_iter();
-        let of_network = counters.filter(|(config, _)| matches!(config, DeviceConfig::Net(_)));
-        of_network.map(|(_, it)| it.to_guest.operations + it.from_guest.operations).sum::<u64>()
-    };
-    let deadline = Instant::now() + SETTLE_TIMEOUT;
-    loop {
-        let before = count_frames();
-        std::thread::sleep(QUIET_TIME);
-        if count_frames() == before || Instant::now() >= deadline {
-            return;
-        }
     }
 }
 

@@ -18,6 +18,7 @@ const RUNS: [(&str, &str); 13] = [
     (
         "calve clone",
         "calve clone snap --json -- ping; calve clone snap --json -d
+        calve clone shop.snap --json -- ping
         ! calve clone foreign --json -- ping; echo a | calve clone snap --json --inputs - -- ping",
     ),
     ("calve cpu", "calve cpu --json; calve cpu poor.cpu --json"),
@@ -26,11 +27,12 @@ const RUNS: [(&str, &str); 13] = [
     (
         "calve fork",
         "calve fork tapped --json -- ping; calve fork tapped --json -d
-        ! calve fork tapped --json --name tapped -- ping",
+        ! calve fork tapped --json --name tapped -- ping
+        calve fork --group shop --json -- ping",
     ),
     (
         "calve inspect",
-        "calve inspect diff --json; calve inspect foreign --json
+        "calve inspect diff --json; calve inspect foreign --json; calve inspect shop.snap --json
         calve snapshot tapped -o wired; calve inspect wired --json",
     ),
     ("calve prune", "calve prune --json"),
@@ -98,6 +100,8 @@ fn populated_workspace() -> Result<Workspace> {
     let workspace = Workspace::with_snapshot()?;
     workspace.sh("calve run -d --name tapped --kernel probe --mem 32M --net tap
         calve update tapped --ttl 1h --label a=b --disk-rate 1G --disk-iops 9999 --net-rate 1G
+        calve run -d --name db --kernel probe --mem 32M --network shop
+        calve snapshot --group shop -o shop.snap
         calve clone snap -d --name stopped
         calve snapshot stopped -o diff --parent snap; calve record diff -- ping
         ! calve exec stopped -- poweroff
