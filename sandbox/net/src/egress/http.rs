@@ -19,8 +19,8 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
+use super::connection::Connection;
 use super::dial::{Failure, Upstream};
-use super::tcp::Connection;
 use crate::gate::{Denial, Target};
 use crate::proxy::{Protocol, Proxy};
 use crate::stack::GuestStream;

@@ -4,6 +4,7 @@
 //! address is no proof of a name, since many hosts share one. So a flow that only a name allows is
 //! never sent to the address that the guest chose: the host resolves the name, and goes there.
 
+mod connection;
 mod datagrams;
 mod dial;
 mod greeting;
