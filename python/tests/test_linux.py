@@ -107,6 +107,30 @@ def test_a_written_file_is_the_users_in_the_working_directory() -> None:
         assert b"".join(sandbox.follow_logs()) == b"new"
 
 
+def test_network_rules_pass_to_a_fork_and_change() -> None:
+    def rules(sandbox: Sandbox) -> list[list[str]]:
+        info = sandbox.info()
+        assert info
+        return [info["allow"], info["deny"]]
+
+    with Sandbox.create(
+        rootfs="root", memory_mib=128, net="user", allow=["a.test"], deny=["*"]
+    ) as sandbox:
+        sandbox.update(allow=["b.test:22"], remove_rules=["a.test"])
+        with sandbox.fork(1) as (fork,):
+            assert rules(fork) == [["b.test:22"], ["*"]]
+            # Its gateway refuses this, so nothing leaves the sandbox.
+            gateway = "$(ip route | grep default | cut -d' ' -f3)"
+            assert fork.exec(["sh", "-c", f"nc {gateway} 9"]).exit_code != 0
+            eventually("it is logged", lambda: b"only DNS" in fork.logs(denied=True))
+        with pytest.raises(calve.CalveError, match="not a network rule"):
+            sandbox.update(deny=["a b"])
+        sandbox.update(reset_rules=True, deny=["public"])
+        assert rules(sandbox) == [[], ["public"]]
+    with pytest.raises(ValueError, match="closes nothing"):
+        Sandbox.create(rootfs="root", net="user", allow=[])
+
+
 def test_files_processes_and_cancellation() -> None:
     with Sandbox.create(rootfs="root", memory_mib=128) as sandbox:
         check_files(sandbox)

@@ -31,16 +31,30 @@ class Limits(TypedDict, total=False):
     """In bytes a second, in each direction."""
 
 
-class UpdateOptions(Limits, total=False):
+class Rules(TypedDict, total=False):
+    """What the user network reaches. A rule is a name, `*.name`, an address, a range or `private`.
+
+    It may end in `:PORT`. The more specific rule wins, and `deny` wins a tie.
+    """
+
+    allow: Sequence[str]
+    """Once a name or a public address is allowed, no other is."""
+    deny: Sequence[str]
+    reset_rules: bool
+    """First remove all the rules that the sandbox has, or would inherit."""
+
+
+class UpdateOptions(Limits, Rules, total=False):
     """Changes to a sandbox. What is not given stays as it is."""
 
     ttl: float | None
     """Seconds from now until the sandbox is removed, or None for never."""
     labels: Mapping[str, str | None]
     """A value of None removes the label."""
+    remove_rules: Sequence[str]
 
 
-class SandboxOptions(CommandOptions, Limits, total=False):
+class SandboxOptions(CommandOptions, Limits, Rules, total=False):
     """Options for a new sandbox, whether it boots or is cloned."""
 
     name: str
@@ -79,6 +93,7 @@ def option_flags(
     env = _pairs("an environment variable", plain.pop("env", None) or {}, escapes_number)
     secrets = secret_flags(plain.pop("secrets", None) or [])
     labels = plain.pop("labels", None) or {}
+    rules = _rule_flags(plain, is_update=kind is UpdateOptions)
     for name, value in plain.items():
         if value is None and (kind is UpdateOptions or name in Limits.__optional_keys__):
             plain[name] = "none"
@@ -87,7 +102,16 @@ def option_flags(
     removed = [key for key, value in labels.items() if value is None]
     kept = {key: value for key, value in labels.items() if value is not None}
     words = flags(**plain, env=env, remove_label=removed)
-    return words + label_flags(kept, escapes_number) + secrets
+    return words + rules + label_flags(kept, escapes_number) + secrets
+
+
+def _rule_flags(options: dict[str, Any], is_update: bool) -> list[str]:
+    """Takes the network rules out of `options`."""
+    rules = {name: options.pop(name, None) for name in ("allow", "deny", "reset_rules")}
+    starts_over = not is_update or rules["reset_rules"]
+    if starts_over and rules["allow"] is not None and not rules["allow"]:
+        raise ValueError("an empty `allow` closes nothing; to close all, pass deny=['public']")
+    return flags(**rules, remove_rule=options.pop("remove_rules", None))
 
 
 def label_flags(labels: Mapping[str, str | None], escapes_number: bool = False) -> list[str]:

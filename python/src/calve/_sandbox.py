@@ -278,13 +278,14 @@ class BaseSandbox(Operations, Generic[ProcessT, GroupT]):
         words = yield from self._words("connect", guest_port=guest_port, timeout=timeout)
         return (yield from open_socket(words))
 
-    def _logs(self, *, console: bool = False) -> Steps[bytes]:
-        """The output so far of the sandbox's main process, or of its kernel's `console`."""
-        return (yield from download((yield from self._words("logs", console=console))))
+    def _logs(self, *, console: bool = False, denied: bool = False) -> Steps[bytes]:
+        """The main process's output so far, or the `console`'s, or what the network `denied`."""
+        words = yield from self._words("logs", console=console, denied=denied)
+        return (yield from download(words))
 
-    def _follow_logs(self, *, console: bool = False) -> Steps[Stream[bytes]]:
+    def _follow_logs(self, *, console: bool = False, denied: bool = False) -> Steps[Stream[bytes]]:
         """The same, and then what follows until that process ends or the sandbox stops."""
-        words = yield from self._words("logs", console=console, follow=True)
+        words = yield from self._words("logs", console=console, denied=denied, follow=True)
         call, _ = yield from open_call(words)
         return Stream(call, lambda _, data: data)
 
@@ -302,7 +303,7 @@ class BaseSandbox(Operations, Generic[ProcessT, GroupT]):
         return dict((yield from self._ask("stats", guest=guest)))
 
     def _update(self, **changes: Unpack[UpdateOptions]) -> Steps[None]:
-        """Changes its limits, its time to live or its labels. If it fails, nothing has changed."""
+        """Changes its limits, time to live, labels or rules. If it fails, nothing has changed."""
         yield from ask((yield from self._words("update")) + option_flags(UpdateOptions, changes))
 
     def _rename(self, name: str) -> Steps[None]:

@@ -17,6 +17,7 @@ use crate::commands::{checkpoint, process, snapshot, stats};
 use crate::describe;
 use crate::limit_flags::{LimitFlags, OrNone, parse_ttl};
 use crate::process::report;
+use crate::rule_flags::RuleUpdateFlags;
 use crate::secret_flags::SecretFlags;
 
 #[derive(clap::Args)]
@@ -40,6 +41,8 @@ pub(super) enum Operation {
     Logs {
         #[arg(long)]
         console: bool,
+        #[arg(long, conflicts_with = "console")]
+        denied: bool,
         #[arg(long)]
         follow: bool,
     },
@@ -54,6 +57,8 @@ pub(super) enum Operation {
         remove_label: Vec<String>,
         #[command(flatten)]
         limits: LimitFlags,
+        #[command(flatten)]
+        rules: RuleUpdateFlags,
     },
     Rename {
         #[arg(long)]
@@ -114,8 +119,12 @@ impl Operation {
         match self {
             Self::Info => return Ok(describe::to_json(&sandbox.info())),
             Self::Remove => sandbox.remove()?,
-            Self::Logs { console, follow } => {
-                let log = if *console { Log::Console } else { Log::Output };
+            Self::Logs { console, denied, follow } => {
+                let log = match (console, denied) {
+                    (true, _) => Log::Console,
+                    (_, true) => Log::Denials,
+                    _ => Log::Output,
+                };
                 if *follow {
                     call.send(json!("open"), &[])?;
                     sandbox.follow_log(log, &mut call)?;
@@ -124,12 +133,12 @@ impl Operation {
                 }
             }
             Self::Stats { guest } => return stats::of_one(&sandbox, *guest),
-            Self::Update { ttl, remove_label, limits } => {
+            Self::Update { ttl, remove_label, limits, rules } => {
                 let mut update = remove_label.iter().fold(Update::new(), Update::remove_label);
                 if let Some(OrNone(ttl)) = *ttl {
                     update = update.time_to_live(ttl);
                 }
-                sandbox.update(&limits.add_to(update))?;
+                sandbox.update(&rules.add_to(limits.add_to(update)))?;
             }
             Self::Rename { name } => sandbox.rename(name)?,
             Self::Wait { timeout } => {
