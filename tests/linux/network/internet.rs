@@ -20,10 +20,11 @@ pub(crate) const HOST: &str = "93.184.215.2";
 pub(crate) const HOSTS_PORT: u16 = 7000;
 
 /// What DNS knows. A name that begins with a dot stands for all those under it.
-pub(crate) const NAMES: [(&str, &str); 11] = [
+pub(crate) const NAMES: [(&str, &str); 12] = [
     ("a.test", "93.184.216.1"),
     ("shared.test", "93.184.216.1"),
     ("b.test", "93.184.216.2"),
+    ("example.com", "93.184.216.2"),
     (".wild.test", "93.184.216.3"),
     ("db.test", "93.184.216.4"),
     ("proxy.test", "93.184.216.5"),
@@ -85,6 +86,16 @@ pub(crate) fn with_internet(test: impl FnOnce(&Internet) -> Result<()> + Send) -
             test(&Internet { world, servers })
         })
     })
+}
+
+/// Copies a kernel with IPv6 to where the workspace's user can read it, and returns the flags that
+/// boot it. The small kernel has none.
+pub(crate) fn copy_debians_kernel(workspace: &Workspace) -> Result<&'static str> {
+    let (kernel, copy) = (calve_tests::linux::kernel()?, workspace.scratch.directory("debian")?);
+    Workspace::new()?.sh(&format!(
+        "cp {kernel:?} {copy:?}/kernel; cp -r $(dirname {kernel:?})/../lib/modules {copy:?}"
+    ))?;
+    Ok("--kernel debian/kernel --modules debian/modules")
 }
 
 impl Internet {

@@ -4,12 +4,10 @@ use std::io::{self, Write};
 use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
 use std::thread;
 
-use calve_tests::linux::kernel;
 use calve_tests::prelude::*;
-use calve_tests::workspace::Workspace;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::internet::with_internet;
+use super::internet::{copy_debians_kernel, with_internet};
 
 const CLIENT: &str = include_str!("transport.py");
 const SERVERS: [&str; 2] = ["93.184.216.1", "2606:2800::6"];
@@ -50,17 +48,12 @@ fn tcp_udp_and_pings_pass_in_both_versions_and_a_flood_meets_the_limit() -> Resu
         internet.in_world(start_servers)?;
         let workspace = internet.workspace()?;
         workspace.scratch.file("client.py", CLIENT)?;
-        // The user cannot read root's cache.
-        let (kernel, copy) = (kernel()?, workspace.scratch.directory("debian")?);
-        Workspace::new()?.sh(&format!(
-            "cp {kernel:?} {copy:?}/kernel; cp -r $(dirname {kernel:?})/../lib/modules {copy:?}"
-        ))?;
-        workspace.sh(
-            "calve run -d --name parent --kernel debian/kernel --modules debian/modules \
-                --rootfs py --mem 384M --net user
+        let kernel = copy_debians_kernel(&workspace)?;
+        workspace.sh(&format!(
+            "calve run -d --name parent {kernel} --rootfs py --mem 384M --net user
             calve cp client.py parent:/client.py
-            calve fork parent -d --name $TAG; calve rm parent",
-        )?;
+            calve fork parent -d --name $TAG; calve rm parent"
+        ))?;
         let client = |job: &str, server: &str, port: u16| {
             workspace.sh(&format!("calve exec $TAG -- python3 /client.py {job} {server} {port}"))
         };

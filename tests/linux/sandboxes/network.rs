@@ -68,7 +68,8 @@ fn a_clone_on_a_tap_reaches_its_own_gateway_and_no_other_clone() -> Result<()> {
 }
 
 #[test]
-fn the_user_network_leads_out_and_its_gateway_is_not_the_hosts_loopback() -> Result<()> {
+fn the_user_network_reaches_the_host_only_when_allowed_and_ends_with_its_supervisor() -> Result<()>
+{
     require!(StandardKvm, Root, Python);
     in_isolated_network(|| {
         let workspace = python::workspace()?;
@@ -80,6 +81,8 @@ fn the_user_network_leads_out_and_its_gateway_is_not_the_hosts_loopback() -> Res
         let call = |host: &str| {
             format!("calve exec $TAG -- sh -c 'nc -w 3 {host} 7000 -e sh -c \"cat >&2\"'")
         };
+        workspace.exits_with(1, &call(HOST))?;
+        workspace.sh(&format!("calve update $TAG --allow {HOST}:7000"))?;
         assert_eq!(workspace.exits_with(0, &call(HOST))?.stderr, "hello");
         workspace.exits_with(1, &call("$(ip route | grep default | cut -d\" \" -f3)"))?;
 
