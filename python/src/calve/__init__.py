@@ -23,8 +23,16 @@ from calve._errors import (
     UnsupportedError,
 )
 from calve._files import AsyncFiles, Change, FileInfo, Files
+from calve._group import AsyncGroup, Group
 from calve._job import Job, run, run_async, run_batch, run_batch_async
-from calve._options import CloneOptions, CommandOptions, Limits, SandboxOptions, UpdateOptions
+from calve._options import (
+    CloneOptions,
+    CommandOptions,
+    GroupOptions,
+    Limits,
+    SandboxOptions,
+    UpdateOptions,
+)
 from calve._output import Output, OutputStream, Result
 from calve._ports import Port
 from calve._process import AsyncProcess, Process
@@ -34,6 +42,7 @@ from calve._stream import Stream
 
 __all__ = [
     "AsyncFiles",
+    "AsyncGroup",
     "AsyncProcess",
     "AsyncSandbox",
     "AsyncSandboxes",
@@ -45,6 +54,8 @@ __all__ = [
     "CommandOptions",
     "FileInfo",
     "Files",
+    "Group",
+    "GroupOptions",
     "GuestError",
     "GuestExistsError",
     "GuestNotFoundError",

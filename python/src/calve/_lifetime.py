@@ -13,7 +13,7 @@ _in_with_blocks: set[str] = set()
 
 
 def start(words: Sequence[str], frames: Sequence[bytes], detach: bool) -> Steps[list[list[str]]]:
-    """Returns each new sandbox's name and id. If it is cancelled, the server removes them."""
+    """Returns each sandbox's name, id and group. If it is cancelled, the server removes them."""
     with Call() as call:
         yield from call.start(words, *frames)
         event = yield from call.receive()
@@ -22,10 +22,10 @@ def start(words: Sequence[str], frames: Sequence[bytes], detach: bool) -> Steps[
         # This confirms them. The server answers at once, and to yield would let a cancellation
         # lose them.
         yield from call.send(b"")
-        owners.update({id: call.server for _, id in started})
+        owners.update({id: call.server for _, id, _ in started})
         run_blocking(call.finish())
     if detach:
-        run_blocking(release(id for _, id in started))
+        run_blocking(release(id for _, id, _ in started))
     return started
 
 

@@ -59,6 +59,8 @@ class SandboxOptions(CommandOptions, Limits, Rules, total=False):
 
     name: str
     net: Literal["none", "tap", "user"]
+    network: str
+    """The name of a group to join, whose members find each other by name on a private network."""
     publish: Sequence[str]
     """Ports to forward, each as `[ADDRESS:]PORT:GUEST_PORT`. PORT 0 is any that is free."""
     share: Sequence[str]
@@ -77,6 +79,13 @@ class CloneOptions(SandboxOptions, total=False):
 
     keep_random_state: bool
     """Do not reseed Python's random number generators, so every clone draws the same numbers."""
+
+
+class GroupOptions(CloneOptions, total=False):
+    """Options for the copy of a group. `name` is the new group's, and `network` is refused."""
+
+    member: str
+    """The hostname of the member that gets the published ports. By default it is the last."""
 
 
 def option_flags(

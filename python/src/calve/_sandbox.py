@@ -43,7 +43,7 @@ class Sandboxes(tuple["Sandbox", ...]):
 
     def remove(self) -> None:
         """Removes each, even if another cannot be removed."""
-        run_blocking(_remove_all(self))
+        run_blocking(remove_all(self))
 
     def __enter__(self) -> Self:
         for sandbox in self:
@@ -59,7 +59,7 @@ class AsyncSandboxes(tuple["AsyncSandbox", ...]):
 
     async def remove(self) -> None:
         """Removes each, even if another cannot be removed."""
-        await run_in_loop(_remove_all(self))
+        await run_in_loop(remove_all(self))
 
     async def __aenter__(self) -> Self:
         for sandbox in self:
@@ -70,7 +70,7 @@ class AsyncSandboxes(tuple["AsyncSandbox", ...]):
         await self.remove()
 
 
-def _remove_all(sandboxes: "Iterable[BaseSandbox[Any, Any]]") -> Steps[None]:
+def remove_all(sandboxes: "Iterable[BaseSandbox[Any, Any]]") -> Steps[None]:
     errors = []
     for sandbox in sandboxes:
         try:
@@ -127,8 +127,8 @@ class BaseSandbox(Operations, Generic[ProcessT, GroupT]):
         """Starts `count` clones of the running sandbox. If any fails, none is kept."""
         yield from self._find()
         given = flags(parent=self._target(), count=count) + option_flags(CloneOptions, options)
-        started = yield from _start_clones(given, input, detach)
-        return cast(GroupT, type(self)._group_type(type(self)(*it) for it in started))
+        started = yield from start_clones(given, input, detach)
+        return cast(GroupT, type(self)._group_type(type(self)(*it[:2]) for it in started))
 
     def _exec(
         self,
@@ -363,7 +363,7 @@ class _Factory(Generic[SandboxT]):
         """Restores a snapshot directory or URL. The guest's ready call returns `input`."""
         given = flags(snapshot=snapshot_source(snapshot))
         given += option_flags(CloneOptions, options, escapes_number=True)
-        [started] = yield from _start_clones(given, input, detach)
+        [started] = yield from start_clones(given, input, detach)
         return self.handle(started[0], started[1])
 
     def resume_from(
@@ -372,7 +372,7 @@ class _Factory(Generic[SandboxT]):
         """Lets a sandbox go on from where `suspend` pushed it. Give its ports and shares again."""
         given = flags(snapshot=snapshot_source(url), resume=True)
         given += option_flags(SandboxOptions, options, escapes_number=True)
-        [started] = yield from _start_clones(given, None, detach)
+        [started] = yield from start_clones(given, None, detach)
         return self.handle(started[0], started[1])
 
     def connect(self, name: str) -> Steps[SandboxT]:
@@ -387,7 +387,7 @@ class _Factory(Generic[SandboxT]):
         return [self.handle(info["name"], info["id"]) for info in found]
 
 
-def _start_clones(given: list[str], input: str | None, detach: bool) -> Steps[list[list[str]]]:
+def start_clones(given: list[str], input: str | None, detach: bool) -> Steps[list[list[str]]]:
     flag, frames = input_frames(input)
     return _lifetime.start(["clone", "--detach", *flag, *given], frames, detach)
 

@@ -141,8 +141,8 @@ fn kind(error: &anyhow::Error) -> &'static str {
     let within_stream = || error.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref::<Error>();
     match error.downcast_ref::<Error>().or_else(within_stream) {
         Some(Error::Config(_)) => "invalid",
-        Some(Error::NotFound(_)) => "no_sandbox",
-        Some(Error::AlreadyExists(_)) => "sandbox_exists",
+        Some(Error::NotFound(_) | Error::NoGroup(_)) => "no_sandbox",
+        Some(Error::AlreadyExists(_) | Error::GroupExists(_)) => "sandbox_exists",
         Some(Error::GuestEnded { .. } | Error::Stopped { .. }) => "stopped",
         Some(Error::Suspended(_)) => "suspended",
         Some(Error::Interrupted(_)) => "interrupted",

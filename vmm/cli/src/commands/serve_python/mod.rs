@@ -6,6 +6,7 @@
 
 mod call;
 mod files;
+mod groups;
 mod output;
 mod ports;
 mod processes;
@@ -48,6 +49,7 @@ enum Request {
     Clone(Box<start::Clones>),
     Job(Box<start::Job>),
     List(Filter),
+    SnapshotGroup(groups::Snapshot),
     /// Lets the sandboxes with these ids outlive the Python process.
     Release {
         ids: Vec<String>,
@@ -122,6 +124,7 @@ fn answer(call: &Call) -> Result<Value> {
         Request::Create(args) => args.run(call),
         Request::Clone(args) => args.run(call),
         Request::Job(args) => args.run(call),
+        Request::SnapshotGroup(args) => args.run(call),
         Request::List(filter) => {
             let all = Home::from_env()?.list()?;
             Ok(all.iter().filter(|it| filter.admits(it)).map(describe::to_json).collect())

@@ -14,8 +14,8 @@ use serde_json::{Value, json};
 use super::call::Call;
 use super::output::{outcome, pass_on};
 use super::secrets::SecretValues;
-use crate::commands::open_sandbox;
 use crate::commands::snapshot::explain_long_pause;
+use crate::commands::{open_group, open_sandbox};
 use crate::flags::{CommandFlags, SandboxFlags, reference};
 use crate::job::JobFlag;
 use crate::placeholder::numbered;
@@ -87,6 +87,11 @@ struct CloneFlags {
     /// The sandbox to fork.
     #[arg(long)]
     parent: Option<String>,
+    /// The snapshot or the parent is a group.
+    #[arg(long)]
+    group: bool,
+    #[arg(long)]
+    member: Option<String>,
     /// The input, which may hold a NUL, follows in a frame.
     #[arg(long)]
     has_input: bool,
@@ -107,18 +112,25 @@ impl CloneFlags {
     fn builder(&self, call: &Call, argv: &[OsString], is_in_batch: bool) -> Result<Builder> {
         let input = if self.has_input { Some(String::from_utf8(call.receive()?)?) } else { None };
         let mut builder = match &self.snapshot {
+            Some(path) if self.group => Builder::from_group_snapshot(path),
             Some(path) => {
                 stores::as_url(path).map_or_else(|| Builder::from_snapshot(path), Builder::from_url)
             }
             None => {
                 let parent = self.parent.as_ref().context("there is nothing to clone")?;
-                let (builder, saved) = open_sandbox(parent)?.fork()?;
+                let (builder, saved) = match self.group {
+                    true => open_group(parent)?.fork()?,
+                    false => open_sandbox(parent)?.fork()?,
+                };
                 explain_long_pause(&saved);
                 builder
             }
         };
         builder = self.secret_values.apply(builder)?;
         builder = self.job.apply(argv, input.as_deref().filter(|_| !is_in_batch), builder);
+        if let Some(hostname) = &self.member {
+            builder = builder.main_member(hostname);
+        }
         if let Some(input) = input {
             builder = builder.input(input);
         }
@@ -152,8 +164,15 @@ impl Clones {
         if *resume {
             builder = builder.resume();
         }
-        let start = &|number| -> Result<Sandbox> { Ok(flags.numbered(&builder, number)?.start()?) };
-        let mut clones = vec![start(0)?];
+        let start = &|number| -> Result<Vec<Sandbox>> {
+            let builder = flags.numbered(&builder, number)?;
+            Ok(if flags.group {
+                builder.start_group()?.into_members()
+            } else {
+                vec![builder.start()?]
+            })
+        };
+        let mut clones = start(0)?;
         // More at once would only slow each other down.
         let width = 4 * thread::available_parallelism().map_or(1, usize::from);
         for numbers in Vec::from_iter(1..*count).chunks(width) {
@@ -164,7 +183,8 @@ impl Clones {
                 };
                 let threads: Vec<_> = numbers.iter().map(spawn).collect();
                 for thread in threads {
-                    clones.push(thread?.join().map_err(|_| anyhow!("a clone's start panicked"))??);
+                    clones
+                        .extend(thread?.join().map_err(|_| anyhow!("a clone's start panicked"))??);
                 }
                 Ok(())
             })?;
@@ -180,7 +200,10 @@ fn hand_over(call: &Call, sandboxes: Vec<Sandbox>) -> Result<Value> {
     lock(&OWNED).extend(infos.iter().map(|info| (info.id(), reference(info))));
     let confirm = || -> Result<Value> {
         sandboxes.into_iter().try_for_each(|sandbox| sandbox.detach().map(drop))?;
-        call.send(infos.iter().map(|info| json!([info.name, info.id()])).collect(), &[])?;
+        call.send(
+            infos.iter().map(|info| json!([info.name, info.id(), info.group])).collect(),
+            &[],
+        )?;
         call.receive()?;
         Ok(Value::Null)
     };
