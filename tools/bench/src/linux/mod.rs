@@ -2,6 +2,7 @@
 
 mod api;
 mod commands;
+mod group;
 mod home;
 mod job;
 mod life;
@@ -69,6 +70,8 @@ enum Group {
     Memory,
     /// What the user network carries and costs
     Network,
+    /// Forks of a group of 3 sandboxes in mid-traffic
+    Groups,
 }
 
 impl Group {
@@ -77,6 +80,7 @@ impl Group {
         match self {
             Self::Api => ("api", "Through the API, from spawn to the answer"),
             Self::Commands => ("commands", "Whole commands, from spawn to exit"),
+            Self::Groups => ("groups", "A group of 3 guests of 512 MiB, forked in mid-traffic"),
             Self::Life => ("life", "A 1 GiB guest, saved after 10 MiB of change, and restored"),
             Self::Memory => {
                 ("memory", "The host's memory after a guest has used and freed 150 MiB")
@@ -125,6 +129,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                 }
                 columns
             }
+            Group::Groups => vec![(calve.name, group::measure(&calve, &setup)?)],
             Group::Life => {
                 let mut columns = vec![(calve.name, life::measure_calve(&calve, &setup)?)];
                 if let Some(peer) = &firecracker {
