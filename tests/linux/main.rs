@@ -5,6 +5,7 @@ mod clones;
 mod debugging;
 mod devices;
 mod generations;
+mod groups;
 mod guest;
 mod lab_only;
 mod manual;

@@ -11,6 +11,7 @@
 //! | `CALVE_TEST_SMALL_KERNEL` | The small kernel, as `tools/kernel/build` prints it |
 //! | `CALVE_TEST_ROOTFS` | The archive that `tools/rootfs/python` prints |
 //! | `CALVE_TEST_NUMPY_ROOTFS` | The archive that `tools/rootfs/numpy` prints |
+//! | `CALVE_TEST_REDIS_ROOTFS` | The archive that `tools/rootfs/redis` prints |
 //! | `CALVE_TEST_RELEASES` | The earlier releases, as `tools/releases/build` prints them |
 //! | `CALVE_TEST_S3` | The S3 server, as `tools/s3/server` prints it |
 //! | `CALVE_TEST_CLONES` | How many clones of a Python worker to check; 2 or more, and by default 2 |

@@ -23,6 +23,8 @@ pub enum Need {
     Python,
     /// The small kernel, and the root file system with NumPy.
     NumPy,
+    /// The root file system with Redis.
+    Redis,
     /// The S3 server that `tools/s3/server` builds.
     S3,
     /// The earlier releases, as `tools/releases/build` builds them.
@@ -132,6 +134,10 @@ impl Need {
                     .all(names_a_file),
                 "CALVE_TEST_SMALL_KERNEL and CALVE_TEST_NUMPY_ROOTFS must be the paths that \
                  tools/kernel/build and tools/rootfs/numpy print",
+            ),
+            Self::Redis => (
+                names_a_file("CALVE_TEST_REDIS_ROOTFS"),
+                "CALVE_TEST_REDIS_ROOTFS must be the path that tools/rootfs/redis prints",
             ),
             Self::S3 => (
                 names_a_file("CALVE_TEST_S3"),

@@ -25,6 +25,7 @@ const UNCLAIMED: &[(&str, &str)] = &[
     ("guides/agents.md#let-it-rest", PYTEST),
     ("guides/agents.md#serve-many-agents", PYTEST),
     ("guides/batches.md#run-a-batch-from-python", PYTEST),
+    ("guides/groups.md#from-python-and-rust", PYTEST),
     ("guides/kernels.md#give-each-test-a-fresh-guest", "tools/check builds that example and runs it"),
     ("guides/lab.md#run-a-command-in-the-lab", LAB),
     ("guides/ports.md#connect-from-a-program", PYTEST),
