@@ -386,7 +386,10 @@ impl Draft<'_> {
         match link(file, &self.path.join(name)) {
             // It is the one that was added.
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-            Err(error) if error.kind() == ErrorKind::StorageFull => Err(error),
+            // A copy would fare no better.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOSPC | libc::EIO)) => {
+                Err(error)
+            }
             Err(_) => {
                 let copy = self.create(name)?;
                 sparse::reflink_or_copy(file, &copy)?;
