@@ -30,6 +30,9 @@ use crate::{Error, Result, Sandbox};
 
 /// Long enough for a distribution's kernel on a busy host that emulates its KVM.
 const START_TIMEOUT: Duration = Duration::from_secs(300);
+/// From 6.7, Linux lets each CPU's list of free pages grow to tens of MiB. It reports neither those
+/// pages to the balloon, nor the 4 MiB around any of them.
+const SHORT_PAGE_LISTS: &str = "sysctl.vm.percpu_pagelist_high_fraction=256";
 const OLD_AGENT: &str = "this guest was booted by calve 0.1.0, whose agent cannot reseed programs, \
     so its clones share their random state; boot and snapshot it again, or reseed from the ready \
     call's `seed`";
@@ -200,6 +203,7 @@ impl Plan<'_> {
             Files::Boot(boot) => {
                 let own = if builder.shows_console { "calve.agent" } else { "quiet calve.agent" };
                 let mut command_line = vec![calve_arch::DEFAULT_COMMAND_LINE, own];
+                command_line.extend(boot.is_linux.then_some(SHORT_PAGE_LISTS));
                 command_line.extend(builder.kernel_arguments.iter().map(String::as_str));
                 VmSource::Boot(Box::new(BootSpec {
                     kernel: boot.kernel.clone(),
