@@ -233,7 +233,8 @@ fn serve<'s>(
                 Request::Identified => learn_start(running, scope),
                 Request::HandOver => {
                     if predecessor::hand_over(running, owner, &client) {
-                        return unasked(StopReason::Removed);
+                        let reason = StopReason::Removed;
+                        return Some(Removal { reason, client: None, is_deliberate: true });
                     }
                 }
                 request => {
