@@ -26,7 +26,7 @@ pub use x86_64::debug::*;
 pub use x86_64::{
     Board, DEFAULT_COMMAND_LINE, KVM_IOCTLS, KVM_MODULES, Platform, PlatformConfig,
     PlatformCounters, SavedPlatform, SavedVm, Trap, Vcpu, Vm, check_kvm, cpu, hardware_backend,
-    is_pvm,
+    has_nested_paging, is_pvm,
 };
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]

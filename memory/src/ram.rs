@@ -133,6 +133,25 @@ impl Ram {
         self.copied.lock().unwrap_or_else(PoisonError::into_inner).intersection(freed)
     }
 
+    /// Gives `pages` the bytes that its image has there. They stay mapped, and private.
+    ///
+    /// # Safety
+    /// No vCPU, device or other thread may use this RAM meanwhile.
+    pub unsafe fn revert(&self, pages: &PageSet) -> Result<()> {
+        let revert = || {
+            let image = self.image().ok_or(io::ErrorKind::InvalidInput)?;
+            for (piece, file) in pages.runs().into_iter().flat_map(|run| image.pieces(run)) {
+                for (pages, address) in self.spans(piece) {
+                    // SAFETY: The span lies in a live mapping, and the caller vouches for the rest.
+                    let bytes = unsafe { std::slice::from_raw_parts_mut(address, len_of(&pages)) };
+                    image.files()[file].read_exact_at(bytes, offset_of(pages.start))?;
+                }
+            }
+            io::Result::Ok(())
+        };
+        revert().during(|| "read the memory file")
+    }
+
     /// Maps the pages of diffs, and any holes, over the flat file.
     fn map_diffs_and_holes(&self, image: &Image) -> io::Result<()> {
         for (pages, file) in image.pieces(0..self.pages()) {

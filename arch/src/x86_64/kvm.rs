@@ -21,6 +21,14 @@ pub fn hardware_backend() -> Option<&'static str> {
     backends.into_iter().find(|(module, _)| is_loaded(module)).map(|(_, name)| name)
 }
 
+/// Whether the CPU walks a guest's page tables itself. Otherwise KVM keeps shadows of them.
+pub fn has_nested_paging() -> bool {
+    let is_on = |path| std::fs::read(path).is_ok_and(|value| value == b"Y\n" || value == b"1\n");
+    ["/sys/module/kvm_intel/parameters/ept", "/sys/module/kvm_amd/parameters/npt"]
+        .into_iter()
+        .any(is_on)
+}
+
 fn is_loaded(module: &str) -> bool {
     Path::new("/sys/module").join(module).exists()
 }

@@ -23,7 +23,7 @@ mod vm;
 
 pub use board::Board;
 pub use ioctls::KVM_IOCTLS;
-pub use kvm::{KVM_MODULES, check_kvm, hardware_backend, is_pvm};
+pub use kvm::{KVM_MODULES, check_kvm, hardware_backend, has_nested_paging, is_pvm};
 pub use platform::{Platform, PlatformConfig, PlatformCounters, SavedPlatform};
 pub use saved::SavedVm;
 pub use vcpu::{Trap, Vcpu};

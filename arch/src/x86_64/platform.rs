@@ -82,6 +82,8 @@ pub struct Platform {
     serial: Arc<Serial>,
     keyboard: Arc<Keyboard>,
     virtio: Vec<Arc<Virtio>>,
+    /// The transports of those, unless they are on PCI.
+    mmio: Vec<Arc<Mmio>>,
 }
 
 impl Platform {
@@ -110,6 +112,7 @@ impl Platform {
             serial: Arc::new(serial),
             keyboard: Arc::new(keyboard),
             virtio: Vec::new(),
+            mmio: Vec::new(),
         };
 
         platform.add_ports(board.serial_port, Serial::LEN, platform.serial.clone());
@@ -169,16 +172,23 @@ impl Platform {
         for (index, (backend, Slot { address, irq })) in backends.into_iter().enumerate() {
             let pulse = interrupt(vm, irq);
             let mmio = Mmio::new(backend, vm.memory(), address, irq, pulse, saved.get(index))?;
-            for ioeventfd in mmio.ioeventfds() {
-                vm.add_ioeventfd(ioeventfd).map_err(|cause| Error::Io {
-                    operation: format!("connect the registers of {} to KVM", mmio.core().config()),
-                    cause,
-                })?;
-            }
+            let mmio = Arc::new(mmio);
+            set_ioeventfds(vm, &mmio, true)?;
+            self.mmio.push(mmio.clone());
             self.virtio.push(mmio.core().clone());
-            self.memory.insert(address, Mmio::LEN, Arc::new(mmio));
+            self.memory.insert(address, Mmio::LEN, mmio);
         }
         Ok(())
+    }
+
+    /// Whether [`Self::unplug`] frees all its addresses.
+    pub fn can_be_unplugged(&self) -> bool {
+        self.mmio.len() == self.virtio.len()
+    }
+
+    /// Disconnects its registers from KVM, so that another platform can take its place.
+    pub fn unplug(&self, vm: &Vm) -> Result<(), Error> {
+        self.mmio.iter().try_for_each(|mmio| set_ioeventfds(vm, mmio, false))
     }
 
     fn add_pci_devices(
@@ -247,6 +257,14 @@ impl Platform {
             memory_exits: self.memory.accesses(),
         }
     }
+}
+
+fn set_ioeventfds(vm: &Vm, mmio: &Mmio, is_on: bool) -> Result<(), Error> {
+    let set = mmio.ioeventfds().into_iter().try_for_each(|it| vm.set_ioeventfd(it, is_on));
+    set.map_err(|cause| Error::Io {
+        operation: format!("connect the registers of {} to KVM", mmio.core().config()),
+        cause,
+    })
 }
 
 fn interrupt(vm: &Arc<Vm>, irq: u32) -> Interrupt {

@@ -22,10 +22,11 @@ impl Vm {
         }
     }
 
-    /// Has KVM signal an eventfd, with no exit, when the guest writes to a register.
-    pub(super) fn add_ioeventfd(
+    /// Has KVM signal an eventfd, with no exit, when the guest writes to a register, or stop that.
+    pub(super) fn set_ioeventfd(
         &self,
         IoEventFd { address, value, fd }: IoEventFd<'_>,
+        is_on: bool,
     ) -> io::Result<()> {
         let mut request = kvm_ioeventfd { addr: address, fd: fd.as_raw_fd(), ..Default::default() };
         if let Some(value) = value {
@@ -33,6 +34,7 @@ impl Vm {
             request.len = 4;
             request.flags = 1 << kvm_ioeventfd_flag_nr_datamatch;
         }
+        request.flags |= u32::from(!is_on) << kvm_ioeventfd_flag_nr_deassign;
         self.ioeventfd(&request)
     }
 

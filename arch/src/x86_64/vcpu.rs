@@ -225,6 +225,13 @@ impl Vcpu {
         Ok(())
     }
 
+    /// Has KVM flush the TLB, which it does only for a control register that changes.
+    pub(super) fn forget_translations(&self) -> Result<()> {
+        const WRITE_THROUGH: u64 = 1 << 3;
+        let sregs = self.read_sregs()?;
+        self.write_sregs(kvm_sregs { cr3: sregs.cr3 ^ WRITE_THROUGH, ..sregs })
+    }
+
     pub(super) fn read_regs(&self) -> Result<kvm_regs> {
         self.fd.get_regs().during("read a vCPU's registers")
     }

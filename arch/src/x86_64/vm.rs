@@ -149,14 +149,37 @@ impl Vm {
         let mut vcpus = (0..).zip(&saved.vcpus).map(create).collect::<Result<Vec<_>>>()?;
         before_state(&vcpus[0]);
         let advance = if advance_clock { saved.clock.age() } else { Duration::ZERO };
+        self.set_state(saved, &mut Vec::from_iter(&mut vcpus), advance)?;
+        Ok(vcpus)
+    }
+
+    /// Puts the vCPUs, which must be stopped, the chipset and the clocks back as they were `saved`.
+    /// The VM was restored from that state, and its RAM has been put back already.
+    pub fn rewind(&self, saved: &SavedVm, vcpus: &mut [&mut Vcpu]) -> Result<()> {
+        vcpus.iter().try_for_each(|vcpu| vcpu.forget_translations())?;
+        self.set_state(saved, vcpus, Duration::ZERO)
+    }
+
+    /// Drops KVM's shadows of the guest's page tables, which do not follow this process's writes to
+    /// RAM. It also stops the dirty log.
+    #[allow(unsafe_code)]
+    pub fn forget_shadow_pages(&self) -> Result<()> {
+        for slot in 0..self.memory.num_regions() as u32 {
+            let empty = kvm_userspace_memory_region { slot, ..Default::default() };
+            // SAFETY: A size of zero deletes the slot, and names no memory.
+            unsafe { self.fd.set_user_memory_region(empty) }.during("take memory from KVM")?;
+        }
+        self.set_memory_slots(false)
+    }
+
+    fn set_state(&self, saved: &SavedVm, vcpus: &mut [&mut Vcpu], advance: Duration) -> Result<()> {
         let fds: Vec<_> = vcpus.iter().map(|vcpu| &vcpu.fd).collect();
         let tsc_error = saved.clock.restore(&self.fd, &fds, advance)?;
         for (vcpu, saved) in vcpus.iter_mut().zip(&saved.vcpus) {
             vcpu.restore(saved, tsc_error)?;
         }
         // After the local APICs, because the IOAPIC delivers its pending interrupts to them.
-        saved.chipset.restore(&self.fd)?;
-        Ok(vcpus)
+        saved.chipset.restore(&self.fd)
     }
 
     /// Saves the board, the vCPUs, which must be stopped, the chipset and the clocks.

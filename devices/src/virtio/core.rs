@@ -23,7 +23,8 @@ use super::queue::{Queue, Queues};
 use super::registers::{Register, Registers};
 use super::saved::SavedCore;
 use super::{
-    AnyBackend, Backend, Balloon, Block, DeviceCounters, SavedDevice, Violation, Wake, has_feature,
+    AnyBackend, Backend, Balloon, Block, DeviceCounters, SavedDevice, Violation, VsockHost, Wake,
+    has_feature,
 };
 use crate::config::DeviceConfig;
 use crate::event_fd::EventFd;
@@ -157,6 +158,12 @@ impl Virtio {
             let AnyBackend::Balloon(balloon) = backend else { return None };
             Some(change(balloon))
         })
+    }
+
+    /// Calls `change` on the host's side, if this is the vsock device.
+    pub fn with_vsock_host<T>(&self, change: impl FnOnce(&mut VsockHost) -> T) -> Option<T> {
+        let AnyBackend::Vsock(vsock) = &mut lock(&self.state).backend else { return None };
+        Some(change(&mut vsock.host))
     }
 
     /// Flushes a raw disk or a pmem file. A snapshot leaves those out, and this gives a copy of the

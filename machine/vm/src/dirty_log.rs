@@ -27,7 +27,8 @@ impl DirtyLog {
     pub(crate) fn set(&mut self, is_wanted: bool) -> Result<()> {
         let is_wanted = is_wanted || self.since_checkpoint.is_some();
         if is_wanted == self.is_on {
-            return Ok(());
+            // A log that stays on starts from empty too.
+            return self.take().map(drop);
         }
         // After a failure KVM may log only some of RAM, which is as good as none.
         self.is_on = false;
@@ -76,9 +77,33 @@ impl DirtyLog {
     /// Before the first checkpoint, the page map knows all that was ever dirtied.
     pub(crate) fn since_checkpoint(&mut self, ram: &Ram) -> Result<PageSet> {
         self.take()?;
+        self.known_since_checkpoint(ram)
+    }
+
+    /// The same, and leaves KVM's log as it is.
+    pub(crate) fn peek_since_checkpoint(&mut self, ram: &Ram) -> Result<PageSet> {
+        self.take_last()?;
+        self.known_since_checkpoint(ram)
+    }
+
+    fn known_since_checkpoint(&self, ram: &Ram) -> Result<PageSet> {
         match &self.since_checkpoint {
             Some(pages) => Ok(pages.clone()),
             None => Ok(ram.dirty_pages()?),
         }
+    }
+
+    /// Takes the devices that have replaced the old ones, once RAM is as it was at the checkpoint.
+    /// KVM's log is not cleared, so the guest writes to the same pages again without a fault.
+    pub(crate) fn rewind(&mut self, platform: Arc<Platform>) {
+        for device in platform.virtio() {
+            device.set_dirty_logging(self.is_on);
+        }
+        self.platform = platform;
+        self.since_checkpoint.iter_mut().for_each(|pages| *pages = PageSet::default());
+    }
+
+    pub(crate) fn has_checkpoint(&self) -> bool {
+        self.since_checkpoint.is_some()
     }
 }

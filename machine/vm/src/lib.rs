@@ -29,7 +29,7 @@ mod sync;
 mod vcpu_thread;
 
 pub use calve_arch::cpu::{CpuFeatures, ParseCpuFeaturesError};
-pub use calve_arch::{MAX_MEMORY_MIB, MAX_VCPUS};
+pub use calve_arch::{MAX_MEMORY_MIB, MAX_VCPUS, has_nested_paging};
 pub use calve_devices::config::{
     BalloonConfig, BalloonStatistics, DeviceConfig, DriveConfig, EntropyConfig, MetadataConfig,
     NetConfig, PmemConfig, RateLimit, TokenBucket, VsockConfig,

@@ -200,6 +200,14 @@ impl SavedStates {
         self.file(&place.name()?).try_exists().during(|| self.reading())
     }
 
+    /// Whether `file` holds the vCPUs and the devices of the state at `place`.
+    pub fn has_state_file(&self, place: Place<'_>, file: &File) -> bool {
+        let inode = |found: io::Result<fs::Metadata>| found.ok().map(|it| (it.dev(), it.ino()));
+        let Ok(name) = place.name() else { return false };
+        let own = inode(self.file(&name).join(STATE).metadata());
+        own.is_some() && own == inode(file.metadata())
+    }
+
     /// The tag of each checkpoint with its summary, oldest first.
     pub fn checkpoints(&self) -> Result<Vec<(String, Summary)>> {
         let mut all = Vec::new();

@@ -22,6 +22,7 @@ use crate::manifest::Manifest;
 use crate::ports::{Listener, Route};
 use crate::settings::Change;
 use crate::snapshot::SnapshotFds;
+use crate::takeover::Rewind;
 use crate::text::Text;
 use crate::wire_error::WireError;
 
@@ -104,6 +105,8 @@ pub enum Request {
     },
     /// Say how much it has been used. The reply is an [`Activity`].
     Activity,
+    /// Roll back in place, if that can be done. The reply is a [`Rewound`](crate::takeover::Rewound).
+    Rewind(Rewind),
     /// Stop the VM, and wait for a successor. The reply is a
     /// [`Handover`](crate::takeover::Handover).
     HandOver,

@@ -40,6 +40,26 @@ pub struct Takeover {
     pub exit_code: Option<i32>,
 }
 
+/// A rollback that the running VMM carries out itself, if it was restored from that checkpoint.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rewind {
+    /// The checkpoint's tag.
+    pub tag: String,
+    /// The guest's hostname.
+    pub hostname: String,
+    /// What its readers of `/run/calve/cloned` get.
+    pub message: String,
+    /// Whether its programs keep their random state.
+    pub keeps_random_state: bool,
+    /// The two ends of a connection by which the worker reaches the agent before any client does.
+    /// Neither it nor the supervisor may make such a pair.
+    pub socket_pair: [Fd; 2],
+}
+
+/// The guest's warnings if it has been rewound, or `None` if it needs a new VM and runs on.
+pub type Rewound = Option<Vec<String>>;
+
 /// Tells a supervisor that its successor has the sandbox.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Committed;

@@ -17,6 +17,7 @@ use crate::fd::Fd;
 use crate::ports::Listener;
 use crate::settings::Limits;
 use crate::snapshot::MemoryFds;
+use crate::takeover::{Rewind, Rewound};
 use crate::usage::Traffic;
 use crate::wire_error::WireError;
 
@@ -64,6 +65,17 @@ pub enum Task {
     Release,
     /// Relay the last of the main process's output.
     FinishLog,
+    /// Return to the state that it was restored from. The answer is [`Event::Rewound`].
+    Rewind {
+        /// What the client asked for.
+        request: Rewind,
+        /// An empty file for the writes to the root disk, if there is one.
+        overlay: Option<Fd>,
+        /// The rates of the new devices.
+        limits: Limits,
+        /// Whether this host's KVM has that, which cannot be seen from the jail.
+        has_nested_paging: bool,
+    },
 }
 
 /// A snapshot's [`SnapshotFiles`], on their way to the worker that fills them.
@@ -158,6 +170,8 @@ pub enum Event {
     },
     /// How much the guest has been used.
     Activity(Activity),
+    /// What has come of a rewind.
+    Rewound(Rewound),
     /// It has done a task that has no result.
     Done,
     /// The task failed.

@@ -22,6 +22,7 @@ mod ports;
 mod predecessor;
 mod process;
 mod requests;
+mod rewinding;
 mod running;
 mod saved_states;
 mod saving;

@@ -4,6 +4,7 @@
 //! and then a save leaves the smallest out, and stores their content again in its own.
 
 use std::cmp::Reverse;
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -26,6 +27,18 @@ pub(crate) struct Lineage {
     pub(crate) family: Option<SnapshotId>,
     /// The directory in the cache, if they may still be arriving from a store.
     pub(crate) streamed_from: Option<PathBuf>,
+    /// If the VM was restored from one of the sandbox's saved states, that one.
+    pub(crate) origin: Option<Origin>,
+}
+
+/// A saved state that the VM can be rewound to.
+pub(crate) struct Origin {
+    /// Its file of vCPUs and devices, which no other state shares.
+    pub(crate) state: File,
+    pub(crate) layers: Layers,
+    pub(crate) exit_code: Option<i32>,
+    /// Whether the lineage has had other files since.
+    pub(crate) is_superseded: bool,
 }
 
 impl Lineage {
@@ -42,9 +55,18 @@ impl Lineage {
         let memory = image.map(MemoryFds::of);
         let disk = source.disk_files().into_iter().map(|fd| fd.file().try_clone().map(Fd::new));
         let disk = disk.collect::<io::Result<Vec<_>>>()?;
+        let layers = Layers { memory, disk };
+        let saved = restore.filter(|it| it.is_saved_state);
+        let state = saved.map(|it| it.snapshot.state.file().try_clone()).transpose()?;
         Ok(Self {
-            under_overlay: disk.clone(),
-            layers: Layers { memory, disk },
+            under_overlay: layers.disk.clone(),
+            origin: state.map(|state| Origin {
+                state,
+                layers: layers.clone(),
+                exit_code: None,
+                is_superseded: false,
+            }),
+            layers,
             are_durable,
             family: restore.and_then(|it| Some(it.working_sets.cache.as_ref()?.1)),
             streamed_from: restore.and_then(|it| Some(it.streamed_from.as_ref()?.to_path_buf())),

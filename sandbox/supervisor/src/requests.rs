@@ -3,20 +3,21 @@
 use std::io::{self, Read};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::thread::{self, Scope};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use calve_home::LogFiles;
 use calve_protocol::control::{Forked, Reply, Request};
 use calve_protocol::group::Peer;
 use calve_protocol::network::NetRequest;
 use calve_protocol::record::Record;
+use calve_protocol::takeover::{Rewind, Rewound};
 use calve_protocol::worker::{Event, Task};
 use calve_protocol::{During, Error, Fd, Result, channel, lock};
 use serde::Serialize;
 
 use crate::logs::LogWriter;
 use crate::running::Running;
-use crate::{full_disk, ports, saving, suspending, update, usage};
+use crate::{full_disk, ports, rewinding, saving, suspending, update, usage};
 
 /// How long a client may take to send its request.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -75,11 +76,36 @@ pub(crate) fn carry_out<'s>(
             reply(client, suspending::suspend(running, idle_since, exports))
         }
         Request::Activity => reply(client, suspending::activity(running)),
+        Request::Rewind(request) => rewind(running, scope, request, client),
         Request::Commit => reply::<()>(client, Err(Error::UnexpectedAnswer)),
         Request::Identified | Request::Remove | Request::HandOver => {
             unreachable!("the main loop serves these itself")
         }
     };
+}
+
+/// Rolls back in place, and then takes up the log of the main process again.
+fn rewind<'s>(
+    running: &'s Running<'_>,
+    scope: &'s Scope<'s, '_>,
+    request: Rewind,
+    client: &UnixStream,
+) -> io::Result<()> {
+    let Some(tasks) = rewinding::lock_if_idle(running) else {
+        return reply::<Rewound>(client, Ok(None));
+    };
+    let rewound = rewinding::rewind(running, &tasks, request);
+    let Ok(Some(_)) = rewound else { return reply(client, rewound) };
+    let is_recorded = running.update_record(|_| ()).is_ok();
+    let replied = reply(client, rewound);
+    if running.is_detached() {
+        let _ = log_main(running, scope, &tasks);
+    }
+    drop(tasks);
+    if !is_recorded {
+        keep_trying_to_record(running, |_| ());
+    }
+    replied
 }
 
 /// Starts logging the main process, and stops following the owner.
@@ -99,11 +125,12 @@ pub(crate) fn log_main<'s>(
 ) -> Result<()> {
     let (mut output, output_writer) = io::pipe().during(|| "create a pipe")?;
     let (mut exit_code, exit_code_writer) = io::pipe().during(|| "create a pipe")?;
+    let restored = running.record().info.restored;
     let log_main = move || {
         io::copy(&mut output, &mut LogWriter::new(running.directory, LogFiles::OUTPUT)).ok()?;
         let mut end = [0; 2];
         exit_code.read_exact(&mut end).ok()?;
-        record_exit(running, end[0].into(), end[1] == 1);
+        record_exit(running, restored, end[0].into(), end[1] == 1);
         Some(())
     };
     thread::Builder::new().spawn_scoped(scope, log_main).during(|| "start a thread")?;
@@ -115,12 +142,22 @@ pub(crate) fn log_main<'s>(
     }
 }
 
-/// The host's disk may be full, and nothing else knows the exit code.
-fn record_exit(running: &Running<'_>, exit_code: i32, ran_out_of_memory: bool) {
-    let change = |record: &mut Record| {
-        (record.info.exit_code, record.info.ran_out_of_memory) =
-            (Some(exit_code), ran_out_of_memory);
-    };
+/// An exit does not count if the guest has been rewound since it was `restored`.
+fn record_exit(
+    running: &Running<'_>,
+    restored: Option<SystemTime>,
+    exit_code: i32,
+    ran_out_of_memory: bool,
+) {
+    keep_trying_to_record(running, |Record { info, .. }| {
+        if info.restored == restored {
+            (info.exit_code, info.ran_out_of_memory) = (Some(exit_code), ran_out_of_memory);
+        }
+    });
+}
+
+/// The host's disk may be full, and nothing else knows of the change.
+fn keep_trying_to_record(running: &Running<'_>, change: impl Fn(&mut Record) + Copy) {
     while running.update_record(change).is_err()
         && !running.worker.exits_within(full_disk::RETRY_INTERVAL)
     {}

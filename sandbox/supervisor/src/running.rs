@@ -43,7 +43,7 @@ pub(crate) struct Running<'a> {
     /// What the worker last said has passed through the devices.
     pub(crate) traffic: Mutex<Traffic>,
     /// The file that takes the writes to the root disk.
-    pub(crate) overlay: Option<File>,
+    pub(crate) overlay: Mutex<Option<File>>,
     /// Becomes readable when the host has no space for those writes.
     pub(crate) disk_full: Option<PipeReader>,
     /// The base of the root disk.

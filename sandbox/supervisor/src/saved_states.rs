@@ -64,12 +64,13 @@ pub(crate) fn save(
     lineage.are_durable = published.is_some();
     lineage.layers = published.unwrap_or(layers);
     lineage.streamed_from = None;
+    lineage.origin.iter_mut().for_each(|origin| origin.is_superseded = true);
     Ok(SavedCost { cost, created: summary.created, stored_bytes: summary.stored_bytes })
 }
 
 /// Keeps the disk of a VM that has ended, so that it can be booted.
 pub(crate) fn keep_disk(running: &Running<'_>) -> Result<()> {
-    let Some(overlay) = &running.overlay else { return Ok(()) };
+    let Some(overlay) = &*lock(&running.overlay) else { return Ok(()) };
     let mut lineage = lock(&running.lineage);
     // The holes in a disk that is still arriving would be taken for zeros.
     if lineage.streamed_from.as_ref().is_some_and(|it| !it.join(directory::MEMORY).exists()) {

@@ -191,7 +191,7 @@ pub(crate) fn start<'a>(
         listeners: takeover.map(|it| it.handover.listeners.clone()).unwrap_or_default().into(),
         has_room_for_ports: false.into(),
         traffic: Mutex::default(),
-        overlay: own.overlay,
+        overlay: Mutex::new(own.overlay),
         disk_full: own.disk_full,
         disk_base,
         image,

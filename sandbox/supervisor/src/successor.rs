@@ -140,7 +140,9 @@ fn commit(takeover: &Takeover, running: &Running<'_>) -> Result<()> {
     running.update_record(|record| record.info.restored = Some(SystemTime::now()))?;
     fs::rename(directory.file(Directory::STARTING_AGENT), directory.file(Directory::AGENT))
         .during(|| "rename the agent's socket")?;
-    states.hold(&lock(&running.lineage).layers);
+    let mut lineage = lock(&running.lineage);
+    lineage.origin.iter_mut().for_each(|origin| origin.exit_code = takeover.exit_code);
+    states.hold(&lineage.layers);
     states.retire(Place::Suspended)?;
     if let Some(Ok(predecessor)) = takeover.predecessor.clone().map(Fd::into_file) {
         let _ = channel::send(&OwnedFd::from(predecessor).into(), &Committed);

@@ -20,7 +20,7 @@ pub(crate) fn measure(running: &Running<'_>) -> Result<Usage> {
     let measure = || {
         let status = read("status")?;
         let bytes = |name| bytes_in_status(&status, name).unwrap_or(0);
-        let overlay = running.overlay.as_ref().map(fs::File::metadata).transpose()?;
+        let overlay = lock(&running.overlay).as_ref().map(fs::File::metadata).transpose()?;
         io::Result::Ok(Usage {
             cpu_time: cpu_time(&read("stat")?).ok_or(ErrorKind::InvalidData)?,
             memory_bytes: bytes("RssAnon:") + bytes("VmSwap:"),

@@ -16,13 +16,14 @@ pub mod jail;
 mod main_log;
 mod ports;
 mod process;
+mod rewind;
 mod save;
 mod tap;
 mod tasks;
 mod usage;
 mod vm;
 
-pub use calve_vm::{DebugFds, GdbListener};
+pub use calve_vm::{DebugFds, GdbListener, has_nested_paging};
 pub use exit::report_crash;
 pub use fds::VmFds;
 pub use process::Worker;

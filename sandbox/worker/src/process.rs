@@ -17,6 +17,7 @@ use rustix::process::{self, Pid, Signal};
 use crate::exit::{self, exit};
 use crate::fds::VmFds;
 use crate::ports::Ports;
+use crate::rewind::Rewinder;
 use crate::vm::{self, Resources};
 use crate::{clone, jail, tap, tasks, usage};
 
@@ -56,6 +57,7 @@ impl Worker<'_> {
         let closed = self.close_other_fds();
         let Self { manifest, source, fds, subnet, limits, is_jailed, user, cgroups, supervisor } =
             self;
+        let rewinder = Rewinder::new(manifest, &source, &fds);
         exit::report_to(fds.exit);
         closed?;
         log::trace!("VMM forked");
@@ -114,7 +116,8 @@ impl Worker<'_> {
             machine.hold_writes_when_full(alarm);
         }
         machine.resume()?;
-        let end = tasks::serve(&mut machine, fds.supervisor, Ports::new(limits.network_rate));
+        let ports = Ports::new(limits.network_rate);
+        let end = tasks::serve(&mut machine, fds.supervisor, ports, rewinder);
         // Exiting closes the VM sooner than dropping it would.
         std::mem::forget(machine);
         end

@@ -13,6 +13,7 @@ use crate::activity;
 use crate::hold::{self, Hold};
 use crate::main_log::MainLog;
 use crate::ports::Ports;
+use crate::rewind::Rewinder;
 use crate::save::save;
 use crate::usage::{self, SpaceWait};
 
@@ -21,11 +22,14 @@ pub(crate) fn serve(
     machine: &mut Machine,
     supervisor: UnixStream,
     mut ports: Ports,
+    rewinder: Option<Rewinder<'_>>,
 ) -> Result<Exit> {
     let supervisor = Arc::new(supervisor);
     let mut main_log: Option<MainLog> = None;
     let mut hold = Hold::default();
     let mut space_wait = SpaceWait::default();
+    // New devices count from zero, and a guest that is rolled back again and again is not idle.
+    let mut earlier_packets = 0;
     loop {
         let mut polled = [supervisor.as_fd(), machine.exit_fd()]
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
@@ -54,8 +58,22 @@ pub(crate) fn serve(
             Task::Activity => {
                 let is_logging = main_log.as_ref().is_some_and(MainLog::is_attached);
                 let own_connections = u64::from(is_logging) + u64::from(ports.is_linked());
-                Ok(Event::Activity(activity::measure(machine, own_connections)))
+                let mut activity = activity::measure(machine, own_connections);
+                activity.packets += earlier_packets;
+                Ok(Event::Activity(activity))
             }
+            Task::Rewind { request, overlay, limits, has_nested_paging } => match &rewinder {
+                Some(rewinder) if !ports.is_linked() => {
+                    earlier_packets += activity::measure(machine, 0).packets;
+                    let rewound =
+                        rewinder.rewind(machine, request, overlay, limits, has_nested_paging);
+                    if let Ok(Some(_)) = rewound {
+                        main_log.take().into_iter().for_each(MainLog::finish);
+                    }
+                    rewound.map(Event::Rewound)
+                }
+                _ => Ok(Event::Rewound(None)),
+            },
             Task::Listen(listeners) => ports.listen(listeners, &supervisor),
             Task::Connect { socket, guest_port } => ports.connect(socket, guest_port, &supervisor),
             Task::CountTraffic => Ok(Event::Traffic(ports.add_to(usage::count_traffic(machine)))),

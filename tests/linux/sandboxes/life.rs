@@ -206,6 +206,56 @@ fn a_share_outlasts_a_suspend_and_random_state_only_the_first_resume() -> Result
     workspace.await_no_trace()
 }
 
+/// When it is asked, it counts in RAM and on the disk, and answers with both and a random number.
+const COUNTER: &str = r#"
+import os, random
+counts = [0] * 200_000
+while True:
+    open("/srv/ask").read()
+    counts = [count + 1 for count in counts]
+    with open("/srv/tally", "ab+", buffering=0) as tally:
+        tally.write(b"x")
+        os.fsync(tally.fileno())
+        os.posix_fadvise(tally.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        tally.seek(0)
+        answer = f"{set(counts)} {tally.read().decode()} {random.getrandbits(64)}"
+    print("counted", flush=True)
+    with open("/srv/done", "w") as done:
+        done.write(answer)
+"#;
+
+#[test]
+fn a_rollback_in_place_resets_ram_and_disk_and_reseeds() -> Result<()> {
+    require!(StandardKvm, Python);
+    let workspace = workspace()?;
+    workspace.scratch.file("counter.py", COUNTER)?;
+    workspace.sh(r#"calve run -d --name a --rootfs py --mem 128M --cpus 2 -- \
+        sh -c 'mkfifo /srv/ask /srv/done; exec python3 -c "$0"' "$(cat counter.py)""#)?;
+    let mut random_numbers = BTreeSet::new();
+    let mut count_to = |expected: usize| {
+        let answer = workspace.sh("calve exec a -- sh -c \
+            'until [ -p /srv/done ]; do sleep 0.2; done; : >/srv/ask; cat /srv/done'")?;
+        let (state, random) = answer.rsplit_once(' ').context("it did not answer")?;
+        assert_eq!(state, format!("{{{expected}}} {}", "x".repeat(expected)));
+        assert!(random_numbers.insert(random.to_owned()), "a random number came twice");
+        anyhow::Ok(())
+    };
+    count_to(1)?;
+    workspace.sh("calve checkpoint a one; calve rollback a one")?;
+    let vmm = workspace.pid("a", "pid")?;
+    for between in [":", ":", "calve checkpoint a two", ":"] {
+        count_to(2)?;
+        workspace.sh(&format!("{between}; calve rollback a one"))?;
+        assert_eq!(workspace.pid("a", "pid")?, vmm);
+    }
+    count_to(2)?;
+    eventually("each count is logged", || Ok(workspace.sh("calve logs a | wc -l")? == "6"))?;
+    workspace.sh("calve rollback a two")?;
+    count_to(3)?;
+    workspace.sh("calve rm a")?;
+    workspace.await_no_trace()
+}
+
 #[test]
 fn the_guides_sandbox_goes_through_its_whole_life() -> Result<()> {
     require!(StandardKvm, Python);

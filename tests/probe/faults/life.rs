@@ -52,17 +52,31 @@ impl Subject<'_> {
     }
 }
 
+/// How the sandbox is when the operation begins.
+#[derive(Clone, Copy, PartialEq)]
+enum Start {
+    Booted,
+    Suspended,
+    /// It runs, and its VM was restored from the checkpoint `old`.
+    RolledBack,
+}
+
 /// `inspect` gets the operation's outcome, and says whether it took effect.
 fn with_faults(
     operation: &str,
-    starts_suspended: bool,
+    start: Start,
     inspect: impl Fn(&Subject<'_>, Outcome) -> Result<bool> + Sync,
 ) -> Result<()> {
     require!(Kvm, Root);
     let workspace = Workspace::with_probe()?;
     workspace.scratch.directory("root")?;
     let images = workspace.scratch.directory("images")?;
-    let name = operation.replace(" TAG", "") + if starts_suspended { ", suspended" } else { "" };
+    let name = operation.replace(" TAG", "")
+        + match start {
+            Start::Booted => "",
+            Start::Suspended => ", suspended",
+            Start::RolledBack => ", in place",
+        };
     at_each_step(&name, |trial| {
         let subject = Subject { workspace: &workspace, home: trial.path("home") };
         // Working sets are only hints, and are written at moments that vary.
@@ -75,8 +89,11 @@ fn with_faults(
         trial.storage.start(|| subject.calve(&run))?;
         subject.set_mark(OLD)?;
         subject.calve("checkpoint TAG old")?;
+        if start == Start::RolledBack {
+            trial.storage.start(|| subject.calve("rollback TAG old"))?;
+        }
         subject.set_mark(NEW)?;
-        if starts_suspended {
+        if start == Start::Suspended {
             subject.calve("suspend TAG")?;
             workspace.await_no_process()?;
         }
@@ -140,7 +157,7 @@ fn check_still_new(subject: &Subject<'_>, outcome: Outcome) -> Result<()> {
 
 #[test]
 fn suspend() -> Result<()> {
-    with_faults("suspend TAG", false, |subject, outcome| {
+    with_faults("suspend TAG", Start::Booted, |subject, outcome| {
         let is_suspended = subject.state()? == "suspended";
         check_still_new(subject, if is_suspended { Outcome::Acknowledged } else { outcome })?;
         Ok(is_suspended)
@@ -149,7 +166,7 @@ fn suspend() -> Result<()> {
 
 #[test]
 fn resume() -> Result<()> {
-    with_faults("resume TAG", true, |subject, _| {
+    with_faults("resume TAG", Start::Suspended, |subject, _| {
         let is_running = subject.state()? == "running";
         ensure!(subject.mark()? == Some(NEW), "the sandbox was lost");
         Ok(is_running)
@@ -158,7 +175,7 @@ fn resume() -> Result<()> {
 
 #[test]
 fn checkpoint() -> Result<()> {
-    with_faults("checkpoint TAG new", false, |subject, outcome| {
+    with_faults("checkpoint TAG new", Start::Booted, |subject, outcome| {
         check_still_new(subject, outcome)?;
         let exists = subject.has_checkpoint("new")?;
         if !exists && outcome != Outcome::Killed {
@@ -173,11 +190,11 @@ fn checkpoint() -> Result<()> {
 
 #[test]
 fn rollback() -> Result<()> {
-    for starts_suspended in [false, true] {
-        with_faults("rollback TAG old", starts_suspended, |subject, outcome| {
+    for start in [Start::Booted, Start::Suspended, Start::RolledBack] {
+        with_faults("rollback TAG old", start, |subject, outcome| {
             let mark = subject.mark()?;
             ensure!(
-                mark.is_some() || outcome == Outcome::Killed && !starts_suspended,
+                mark.is_some() || outcome == Outcome::Killed && start != Start::Suspended,
                 "it stopped"
             );
             Ok(mark == Some(OLD))

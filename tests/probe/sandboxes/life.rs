@@ -159,6 +159,69 @@ fn a_sandbox_that_hangs_sleeps_or_has_crashed_can_be_rolled_back() -> Result<()>
 }
 
 #[test]
+fn going_back_to_the_same_checkpoint_keeps_the_vmm_and_nothing_of_the_guest() -> Result<()> {
+    require!(Kvm);
+    let workspace = Workspace::with_probe()?;
+    let name = &workspace.tag;
+    workspace.sh("mkdir root; calve run -d --name $TAG --kernel probe --rootfs root --mem 128M
+        calve exec $TAG -- stamp 4 1; calve exec $TAG -- block-write 0 8192 8192 1 1
+        calve exec $TAG -- vector-set 1; calve checkpoint $TAG a; calve rollback $TAG a")?;
+    let state = "for ask in 'sum 4' vector-sum 'block-verify 0 8192 8192 1 1' ping; do
+        calve exec $TAG -- $ask; done";
+    let (expected, vmm) = (workspace.sh(state)?, workspace.pid(name, "pid")?);
+    assert!(expected.starts_with(&sum_of(1)), "{expected}");
+    let mut identities = BTreeSet::new();
+    let mut spoil_and_roll_back = |value: u64, then: &str| {
+        workspace.sh(&format!(
+            "calve exec $TAG -- stamp 4 {value}; calve exec $TAG -- vector-set {value}
+            calve exec $TAG -- block-write 0 8192 8192 1 {value}; {then}; calve rollback $TAG a"
+        ))?;
+        assert_eq!(workspace.sh(state)?, expected, "after {then}");
+        assert!(identities.insert(workspace.sh("calve exec $TAG -- identity")?), "not reseeded");
+        workspace.pid(name, "pid")
+    };
+    assert_eq!(spoil_and_roll_back(2, ":")?, vmm);
+    assert_eq!(spoil_and_roll_back(3, "calve checkpoint $TAG b")?, vmm);
+    assert_eq!(spoil_and_roll_back(4, "calve checkpoint $TAG c")?, vmm);
+
+    let sandbox = Home::at(&workspace.home)?.open(name)?;
+    std::thread::scope(|scope| {
+        let hung = scope.spawn(|| sandbox.command("sleep 400000").output());
+        eventually("it hangs", || {
+            Ok(workspace.sh("calve exec $TAG --timeout 1s -- ping >&2 || echo $?")? == "124")
+        })?;
+        sandbox.rollback("a")?;
+        let outcome = hung.join().expect("it panicked");
+        assert!(matches!(outcome, Err(Error::Interrupted(_))), "{outcome:?}");
+        anyhow::Ok(())
+    })?;
+    assert_eq!(spoil_and_roll_back(5, ":")?, vmm);
+    // So much is given back to the host.
+    let second_vmm = spoil_and_roll_back(6, "calve exec $TAG -- stamp 80 6")?;
+    assert_ne!(second_vmm, vmm);
+    assert_ne!(spoil_and_roll_back(7, "calve suspend $TAG")?, second_vmm);
+
+    // Another checkpoint of the same tag is not the one that the VM was restored from.
+    workspace.sh("calve checkpoint $TAG --delete a; calve exec $TAG -- stamp 4 8
+        calve exec $TAG -- block-write 0 8192 8192 1 8; calve checkpoint $TAG a")?;
+    for (tag, value) in [("a", 8), ("b", 3), ("b", 3), ("c", 4)] {
+        let found = workspace.sh(&format!(
+            "calve rollback $TAG {tag}; calve exec $TAG -- sum 4
+            calve exec $TAG -- block-verify 0 8192 8192 1 {value}"
+        ))?;
+        assert_eq!(found, sum_of(value) + "\nstarted\n= 0", "{tag}");
+    }
+    // The disk that it leaves is the one that it wrote to last.
+    workspace.sh("calve rollback $TAG c; calve exec $TAG -- block-write 0 8192 8192 1 9
+        calve exec $TAG -- block-flush; ! calve exec $TAG -- poweroff")?;
+    eventually("it has stopped", || Ok(workspace.info(name)?["state"] == "stopped"))?;
+    let verify = "calve start $TAG; calve exec $TAG -- block-verify 0 8192 8192 1 9";
+    assert_eq!(workspace.sh(verify)?, "started\n= 0");
+    workspace.sh("calve rm $TAG")?;
+    workspace.await_no_trace()
+}
+
+#[test]
 fn a_rollback_or_a_resume_that_fails_changes_nothing() -> Result<()> {
     require!(Kvm, Root);
     let workspace = Workspace::with_snapshot()?;

@@ -211,6 +211,15 @@ impl Storage {
     }
 }
 
+impl Drop for Storage {
+    /// A disk that is closed with its tables unwritten syncs, which for a scratch one is wasted.
+    fn drop(&mut self) {
+        if self.is_scratch {
+            let _ = self.flush();
+        }
+    }
+}
+
 impl Backend for Block {
     fn device_id(&self) -> u32 {
         VIRTIO_ID_BLOCK

@@ -63,14 +63,34 @@ impl VsockHost {
     pub fn new(listener: UnixListener, path: Option<PathBuf>) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let key = event_data(key_of_fd(listener.as_raw_fd()));
-        epoll::add(&epoll, &listener, key, EventFlags::IN | EventFlags::ET)?;
-        Ok(Self { listener, path, connector: None, epoll, pending_clients: VecDeque::new() })
+        let mut host =
+            Self { listener, path, connector: None, epoll, pending_clients: VecDeque::new() };
+        host.admit_all().map(|()| host)
     }
 
     /// Makes the guest's connections with `connector`, if there is one, and not by path.
     pub fn with_connector(self, connector: Option<VsockConnector>) -> Self {
         Self { connector, ..self }
+    }
+
+    /// Serves only `client`. The listener's wait in its backlog until [`Self::admit_all`].
+    pub fn reserve_for(&mut self, client: UnixStream) -> io::Result<()> {
+        epoll::delete(&self.epoll, &self.listener)?;
+        client.set_nonblocking(true)?;
+        self.await_connect_line(client)
+    }
+
+    /// Ends the reservation.
+    pub fn admit_all(&mut self) -> io::Result<()> {
+        let key = event_data(key_of_fd(self.listener.as_raw_fd()));
+        Ok(epoll::add(&self.epoll, &self.listener, key, EventFlags::IN | EventFlags::ET)?)
+    }
+
+    fn await_connect_line(&mut self, client: UnixStream) -> io::Result<()> {
+        let key = event_data(key_of_fd(client.as_raw_fd()));
+        epoll::add(&self.epoll, &client, key, EventFlags::IN | EventFlags::RDHUP | EventFlags::ET)?;
+        self.pending_clients.push_back(client);
+        Ok(())
     }
 
     pub(super) fn fd(&self) -> BorrowedFd<'_> {
@@ -118,11 +138,8 @@ impl VsockHost {
     fn accept(&mut self) {
         for _ in 0..EVENTS_AT_ONCE {
             let Ok(socket) = net::accept_with(&self.listener, SOCKET_FLAGS) else { return };
-            let key = event_data(key_of_fd(socket.as_raw_fd()));
-            let flags = EventFlags::IN | EventFlags::RDHUP | EventFlags::ET;
-            if epoll::add(&self.epoll, &socket, key, flags).is_ok() {
-                self.pending_clients.push_back(socket.into());
-            }
+            // A client that cannot be watched is dropped.
+            let _ = self.await_connect_line(socket.into());
             if self.pending_clients.len() > MAX_PENDING_CLIENTS {
                 self.pending_clients.pop_front();
             }

@@ -49,7 +49,7 @@ enum TransportReset {
 /// The socket device.
 pub struct Vsock {
     config: VsockConfig,
-    host: VsockHost,
+    pub(super) host: VsockHost,
     is_active: bool,
     /// A console drops or echoes what comes before the guest's first packet.
     awaits_greeting: bool,

@@ -105,7 +105,7 @@ impl Machine {
 }
 
 /// The snapshot's devices in their order, each with the resource that was given for it.
-fn match_devices(snapshot: &Snapshot, mut given: Vec<Device>) -> Result<Vec<Device>> {
+pub(super) fn match_devices(snapshot: &Snapshot, mut given: Vec<Device>) -> Result<Vec<Device>> {
     let mut devices = Vec::new();
     for config in snapshot.devices() {
         let resource = match given.iter().position(|device| device.config.is_same_device(&config)) {

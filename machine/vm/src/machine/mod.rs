@@ -3,6 +3,7 @@
 mod build;
 mod devices;
 mod full_disk;
+mod rewind;
 mod save;
 mod snapshots;
 

@@ -55,10 +55,17 @@ impl Sandbox {
     ///
     /// It works on a sandbox that hangs, is suspended or has stopped. If it fails, the sandbox is as
     /// it was. A command that is under way fails with [`Error::Interrupted`].
+    ///
+    /// Going back to the same checkpoint again is fastest for a sandbox with no network, ports or
+    /// shares, whose VMM then resets the guest in place.
     pub fn rollback(&self, tag: &str) -> Result<()> {
         let transition = self.transition()?;
-        let state = transition.load(Place::Checkpoint(tag))?.ok_or_else(|| self.lacks(tag))?;
         transition.check_deadline()?;
+        if transition.rewind(tag) {
+            drop(transition);
+            return self.start_attendant();
+        }
+        let state = transition.load(Place::Checkpoint(tag))?.ok_or_else(|| self.lacks(tag))?;
         let rolled_back =
             transition.replace_vm(state, Purpose::Rollback).and_then(|it| it.commit());
         let was_running = transition.is_running();

@@ -10,18 +10,20 @@ use calve_home::saved::{Place, SavedState, SavedStates};
 use calve_protocol::control::{Reply, Request};
 use calve_protocol::ports::Listener;
 use calve_protocol::record::Record;
-use calve_protocol::takeover::Handover;
-use calve_protocol::{Fd, channel};
+use calve_protocol::takeover::{Handover, Rewind, Rewound};
+use calve_protocol::{Fd, channel, printable};
 use serde::de::DeserializeOwned;
 
 use super::doorway::{self, Doorway};
 use crate::error::{During, from_protocol, from_wire};
-use crate::start::{Purpose, Successor, Vacancy};
+use crate::start::{Purpose, Successor, Vacancy, identity_message};
 use crate::stop_watcher::has_stopped;
 use crate::{Error, Home, Result};
 
 /// How long a supervisor may take to finish the work of a client that was killed.
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(300);
+/// A VMM that takes longer to roll back in place is stuck, and is replaced.
+const REWIND_TIMEOUT: Duration = Duration::from_secs(30);
 const SETTLE_INTERVAL: Duration = Duration::from_millis(5);
 
 pub(super) struct Transition<'a> {
@@ -111,6 +113,34 @@ impl<'a> Transition<'a> {
     fn send(&self, request: &Request) -> std::io::Result<UnixStream> {
         let socket = UnixStream::connect(self.directory.file(Directory::CONTROL))?;
         channel::send(&socket, request).map(|()| socket)
+    }
+
+    /// Rolls back in place, and returns whether it did. Whatever kept it from that, a new VM is the
+    /// way that is left, and has its own errors.
+    pub(super) fn rewind(&self, tag: &str) -> bool {
+        let Record { info, defaults, .. } = &self.record;
+        if !self.is_running() || info.restored.is_none() || info.address.is_some() {
+            return false;
+        }
+        let ask = || -> Rewound {
+            let message = identity_message(&info.name, None, None, defaults.env.iter()).ok()?;
+            let (one, other) = UnixStream::pair().ok()?;
+            let request = Request::Rewind(Rewind {
+                tag: tag.into(),
+                hostname: info.name.clone(),
+                message: format!("{message}\n"),
+                keeps_random_state: info.settings.relaunch.keeps_random_state,
+                socket_pair: [one, other].map(Fd::new),
+            });
+            let socket = self.send(&request).ok()?;
+            socket.set_read_timeout(Some(REWIND_TIMEOUT)).ok()?;
+            channel::receive::<Reply<Rewound>>(&socket).ok()?.ok()?
+        };
+        let Some(warnings) = ask() else { return false };
+        for warning in warnings {
+            log::warn!("{}", printable(warning));
+        }
+        true
     }
 
     /// Starts a VM from `state`, beside any that the sandbox has.

@@ -274,16 +274,8 @@ impl Plan<'_> {
 
     pub(super) fn identity(&self, name: &str, address: Option<Ipv4Addr>) -> Result<Identity> {
         let variables = self.builder.defaults.env.iter().chain(&self.secrets.variables);
-        let lossy = |text: &Text| text.to_os_string().to_string_lossy().into_owned();
-        let env: serde_json::Map<_, _> =
-            variables.map(|(name, value)| (lossy(name), lossy(value).into())).collect();
-        let mut message = serde_json::json!({
-            "name": name,
-            "address": address,
-            "seed": random_hex(32).map_err(from_protocol)?,
-            "input": self.builder.input,
-            "env": env,
-        });
+        let mut message =
+            identity_message(name, address, self.builder.input.as_deref(), variables)?;
         let place = self.settings.group.as_ref();
         if let Some(place) = place {
             message["group"] = place.group.as_str().into();
@@ -310,6 +302,25 @@ impl Plan<'_> {
             }),
         }
     }
+}
+
+/// What a guest's programs are told of it, with a fresh seed.
+pub(crate) fn identity_message<'a>(
+    name: &str,
+    address: Option<Ipv4Addr>,
+    input: Option<&str>,
+    variables: impl Iterator<Item = &'a (Text, Text)>,
+) -> Result<serde_json::Value> {
+    let lossy = |text: &Text| text.to_os_string().to_string_lossy().into_owned();
+    let env: serde_json::Map<_, _> =
+        variables.map(|(name, value)| (lossy(name), lossy(value).into())).collect();
+    Ok(serde_json::json!({
+        "name": name,
+        "address": address,
+        "seed": random_hex(32).map_err(from_protocol)?,
+        "input": input,
+        "env": env,
+    }))
 }
 
 /// The error for a supervisor's first answer, if that is not the one that was awaited.

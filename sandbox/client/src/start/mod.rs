@@ -14,6 +14,7 @@ mod shares;
 mod successor;
 
 pub(crate) use self::join::new_link;
+pub(crate) use self::launch::identity_message;
 pub(crate) use self::plan::Plan;
 pub use self::pool::Pool;
 pub(crate) use self::successor::{Purpose, Successor, Vacancy};
