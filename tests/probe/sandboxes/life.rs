@@ -222,6 +222,20 @@ fn going_back_to_the_same_checkpoint_keeps_the_vmm_and_nothing_of_the_guest() ->
 }
 
 #[test]
+fn the_pages_that_a_guest_uses_after_a_rollback_are_learned() -> Result<()> {
+    require!(Kvm);
+    let workspace = Workspace::with_snapshot()?;
+    workspace.sh("calve clone snap -d --name $TAG --net none; calve checkpoint $TAG a
+        calve checkpoint $TAG b
+        for tag in a b a b; do calve rollback $TAG $tag; calve exec $TAG -- sum 4; done")?;
+    eventually("a job's working set is known", || {
+        Ok(!workspace.sh("find home/working-sets -name 0000000000000000")?.is_empty())
+    })?;
+    workspace.sh("calve rm $TAG")?;
+    workspace.await_no_trace()
+}
+
+#[test]
 fn a_rollback_or_a_resume_that_fails_changes_nothing() -> Result<()> {
     require!(Kvm, Root);
     let workspace = Workspace::with_snapshot()?;
