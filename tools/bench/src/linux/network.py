@@ -2,9 +2,9 @@
 
 import resource
 import socket
-import struct
 import sys
 import time
+from collections.abc import Callable
 
 job, server, amount = sys.argv[1], (sys.argv[2], int(sys.argv[3])), int(sys.argv[4])
 chunk = memoryview(bytearray(1 << 20))
@@ -14,34 +14,41 @@ def connect(request: bytes = b"") -> socket.socket:
     connection = socket.socket()
     connection.connect(server)
     if request:
-        connection.sendall(struct.pack("<cQ", request, amount))
+        connection.sendall(request)
     return connection
 
 
+def rate(step: Callable[[], float], finish: Callable[[], object] = lambda: None) -> float:
+    """Repeats `step` for `amount` milliseconds, and returns the sum of its results per second."""
+    start, total = time.monotonic(), 0.0
+    while time.monotonic() < start + amount / 1000:
+        total += step()
+    finish()
+    return total / (time.monotonic() - start)
+
+
 def send() -> float:
-    start = time.monotonic()
     connection = connect(b"<")
-    for _ in range(amount // len(chunk)):
-        connection.sendall(chunk)
-    assert connection.recv(1) == b"!"
-    return time.monotonic() - start
+
+    def await_arrival() -> None:
+        connection.shutdown(socket.SHUT_WR)
+        assert connection.recv(1) == b"!"
+
+    return rate(lambda: connection.send(chunk), await_arrival) / (1 << 20)
 
 
 def receive() -> float:
-    start, total = time.monotonic(), 0
     connection = connect(b">")
-    while count := connection.recv_into(chunk):
-        total += count
-    assert total == amount
-    return time.monotonic() - start
+    return rate(lambda: connection.recv_into(chunk)) / (1 << 20)
 
 
 def greet() -> float:
-    start = time.monotonic()
-    for _ in range(amount):
+    def greet_once() -> float:
         with connect() as connection:
             assert connection.recv(1) == b"!"
-    return time.monotonic() - start
+        return 1
+
+    return rate(greet_once)
 
 
 def flood() -> float:

@@ -24,8 +24,7 @@ const SERVER: &str = "93.184.216.1";
 const STREAM_PORT: u16 = 7001;
 const GREETING_PORT: u16 = 7002;
 const FLOOD_PORT: u16 = 7003;
-const STREAM_BYTES: u64 = 64 << 20;
-const CONNECTIONS: u64 = 300;
+const SAMPLE_MILLIS: u64 = 400;
 const FLOOD_CONNECTIONS: u64 = 3000;
 const SANDBOX: &str = "networked";
 
@@ -70,12 +69,14 @@ impl Rows {
 
     fn speed_rows(&mut self, setup: &Setup) -> Result<()> {
         for _ in 0..setup.rounds {
-            for (job, row) in [("send", "TCP from the guest"), ("receive", "TCP to the guest")] {
-                let seconds = self.ask_guest(job, STREAM_PORT, STREAM_BYTES)?;
-                self.samples.add(row, Unit::MibPerSecond, (STREAM_BYTES >> 20) as f64 / seconds);
+            for (job, port, row, unit) in [
+                ("send", STREAM_PORT, "TCP from the guest", Unit::MibPerSecond),
+                ("greet", GREETING_PORT, "connections in a row", Unit::PerSecond),
+                ("receive", STREAM_PORT, "TCP to the guest", Unit::MibPerSecond),
+            ] {
+                let rate = self.ask_guest(job, port, SAMPLE_MILLIS)?;
+                self.samples.add(row, unit, rate);
             }
-            let seconds = self.ask_guest("greet", GREETING_PORT, CONNECTIONS)?;
-            self.samples.add("connections in a row", Unit::PerSecond, CONNECTIONS as f64 / seconds);
         }
         Ok(())
     }
@@ -167,17 +168,15 @@ fn serve(
     Ok(())
 }
 
-/// The request is `<` to send or `>` to receive, and the number of bytes.
+/// The request is `<` to send or `>` to receive. The guest chooses when to stop.
 fn stream(mut connection: TcpStream) -> io::Result<()> {
-    let mut request = [0; 9];
-    connection.read_exact(&mut request)?;
-    let [direction, len @ ..] = request;
-    let mut chunk = vec![0; 1 << 20];
-    for _ in 0..u64::from_le_bytes(len) / chunk.len() as u64 {
-        match direction {
-            b'<' => connection.read_exact(&mut chunk)?,
-            _ => connection.write_all(&chunk)?,
-        }
+    let (mut direction, mut chunk) = ([0], vec![0; 1 << 20]);
+    connection.read_exact(&mut direction)?;
+    if &direction == b"<" {
+        while connection.read(&mut chunk)? > 0 {}
+        return connection.write_all(b"!");
     }
-    if direction == b'<' { connection.write_all(b"!") } else { Ok(()) }
+    loop {
+        connection.write_all(&chunk)?;
+    }
 }
