@@ -65,7 +65,12 @@ impl Plan<'_> {
     /// has two, and either may be the one that stays.
     fn link(&mut self, own: &Member, other: &Member, directory: &Directory) -> Result<()> {
         let [_, [control, parked_control]] = Directory::PARKED_SOCKETS;
-        for socket in [parked_control, control] {
+        let known = self.peers.len();
+        // Its socket may be parked between the first two attempts.
+        for (attempt, socket) in [parked_control, control, parked_control].into_iter().enumerate() {
+            if attempt == 2 && self.peers.len() > known {
+                break;
+            }
             let [link, theirs] = new_link()?;
             let offer = || {
                 let supervisor = UnixStream::connect(directory.file(socket))?;

@@ -45,6 +45,7 @@ impl<'a> Outbound<'a> {
         protocol: Protocol,
         mut early: Option<TcpStream>,
     ) -> Result<Upstream<'a>, Failure> {
+        self.permit.has_guests_address.set(target.address.is_some());
         if let (Some(name), None) = (&target.name, target.address)
             && let Some(proxy) = self.proxy_by_name(name, target, protocol).await
         {

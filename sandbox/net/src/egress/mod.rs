@@ -95,7 +95,9 @@ impl Egress {
     async fn recall_answers(&self) {
         let look_up_all = async || {
             let mut lookups = JoinSet::new();
-            for name in self.gate.rules().exact_names().take(MAX_RECALLED) {
+            let rules = self.gate.rules();
+            let names = rules.exact_names().filter(|name| rules.check_lookup(name).is_ok());
+            for name in names.take(MAX_RECALLED) {
                 let (name, dns, gate) = (name.clone(), self.dns.clone(), self.gate.clone());
                 lookups.spawn_local(async move {
                     for address in dns.resolver.resolve(&name).await.unwrap_or_default() {

@@ -7,7 +7,7 @@ mod rules;
 #[cfg(test)]
 mod tests;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::io::{self, PipeWriter};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -63,7 +63,11 @@ impl fmt::Display for Target {
 
 /// The target that a flow was last allowed, so that it can be judged again when the rules change.
 #[derive(Default)]
-pub(crate) struct Permit(RefCell<Option<Target>>);
+pub(crate) struct Permit {
+    target: RefCell<Option<Target>>,
+    /// An address that the guest chose needs a rule of its own, whatever name comes with it.
+    pub(crate) has_guests_address: Cell<bool>,
+}
 
 pub(crate) struct Gate {
     rules: RefCell<Rc<Rules>>,
@@ -125,18 +129,29 @@ impl Gate {
 
     /// As [`Self::check`], for a flow that is about to go there.
     pub(crate) fn admit(&self, target: &Target, permit: &Permit) -> Result<(), Denial> {
-        self.check(target).inspect(|()| drop(permit.0.replace(Some(target.clone()))))
+        self.check_flow(target, permit)?;
+        permit.target.replace(Some(target.clone()));
+        Ok(())
+    }
+
+    fn check_flow(&self, target: &Target, permit: &Permit) -> Result<(), Denial> {
+        self.check(target)?;
+        let chosen = target.address.filter(|_| permit.has_guests_address.get());
+        match chosen.is_none_or(|address| self.judge_address(address, target.port).allows()) {
+            true => Ok(()),
+            false => Err(Denial::Unlisted),
+        }
     }
 
     /// Returns once new rules deny what `permit` holds.
     pub(crate) async fn until_revoked(&self, protocol: &str, permit: &Permit) {
         loop {
             self.has_changed.notified().await;
-            let Some(target) = permit.0.borrow().clone() else { continue };
+            let Some(target) = permit.target.borrow().clone() else { continue };
             // Nobody reads the queries on a flow that has a permit.
             let is_free_dns = target.port == Some(DNS_PORT) && self.rules().limits_lookups();
             if let Some(denial) =
-                self.check(&target).err().or(is_free_dns.then_some(Denial::Unlisted))
+                self.check_flow(&target, permit).err().or(is_free_dns.then_some(Denial::Unlisted))
             {
                 return self.log.denied(protocol, target, &denial);
             }

@@ -70,6 +70,14 @@ fn the_more_specific_rule_wins_and_deny_wins_a_tie() {
 }
 
 #[test]
+fn an_allowed_name_does_not_vouch_for_an_address_that_the_guest_chose() {
+    let (gate, permit) = (gate(policy("+a.test")), Permit::default());
+    assert!(gate.admit(&target("a.test:443@1.1.1.1"), &permit).is_ok());
+    permit.has_guests_address.set(true);
+    assert_eq!(gate.admit(&target("a.test:443@1.1.1.1"), &permit), Err(Denial::Unlisted));
+}
+
+#[test]
 fn a_name_is_looked_up_only_if_it_can_be_reached() {
     for (rules, is_allowed) in [
         ("", true),

@@ -1,5 +1,7 @@
 //! Checks the head of a request to a secret's host, and puts the values into it.
 
+use std::cmp::Reverse;
+
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_PAD_INDIFFERENT};
 use calve_protocol::secrets::Replacement;
@@ -54,7 +56,10 @@ impl<'a> Rules<'a> {
         let outgoing: Vec<_> =
             replacements.map(|it| (it.placeholder.as_bytes(), it.value.expose())).collect();
         let reversed = outgoing.iter().map(|&(placeholder, value)| (value, placeholder));
-        let incoming = reversed.filter(|(value, _)| value.len() >= MIN_HIDDEN_LEN).collect();
+        let mut incoming: Vec<_> =
+            reversed.filter(|(value, _)| value.len() >= MIN_HIDDEN_LEN).collect();
+        // One value may begin with another.
+        incoming.sort_by_key(|(value, _)| Reverse(value.len()));
         Self { host, port, outgoing, incoming }
     }
 

@@ -124,6 +124,16 @@ fn only_its_own_placeholders_in_headers_are_replaced_for_a_host_in_each_request(
 }
 
 #[test]
+fn a_value_that_begins_with_another_is_hidden_whole() {
+    let replacements =
+        [replacement(HOST, "short", "client-1234"), replacement(HOST, "long", "client-1234:key")];
+    let mut headers = hyper::HeaderMap::new();
+    headers.insert("echo", "client-1234:key client-1234".parse().unwrap());
+    Rules::new(HOST, 443, replacements.iter()).hide_secrets(&mut headers).unwrap();
+    assert_eq!(headers["echo"], "long short");
+}
+
+#[test]
 fn a_request_that_could_take_a_secret_elsewhere_never_reaches_the_host() {
     let key = format!("Key: {PLACEHOLDER}\r\n");
     for (request, status) in [

@@ -24,8 +24,9 @@ pub const MAX_SECRETS: usize = 64;
 pub const MAX_NAME_LEN: usize = 128;
 /// The most files in [`GuestSecrets::bundles`].
 pub const MAX_BUNDLES: usize = 8;
-/// What the TLS sessions and HTTP buffers of a busy guest add to its network process.
-pub const MAX_MEMORY_BYTES: u64 = 256 << 20;
+/// What the TLS sessions and HTTP buffers of a busy guest add to its network process. Each
+/// connection can hold a request's head twice over, and part of a response.
+pub const MAX_MEMORY_BYTES: u64 = crate::network::MAX_CONNECTIONS as u64 * (384 << 10);
 /// The port of a host that names none.
 pub const HTTPS_PORT: u16 = 443;
 /// The random bytes of [`GuestSecrets::family`].
