@@ -92,10 +92,11 @@ fn a_member_keeps_its_place_until_it_is_removed_and_its_own_clones_have_none() -
 
     for (command, cause) in [
         (format!("{RUN} --network ../up"), "a group's name"),
+        (format!("{RUN} --network none"), "give --net none"),
         (format!("{RUN} --network shop --net tap"), "cannot have a tap"),
         (format!("{RUN} --network shop --idle-suspend 1m"), "would not wake it"),
         ("calve snapshot shop -o snap".into(), "give --group"),
-        ("calve fork --group none".into(), "no group called"),
+        ("calve fork --group missing".into(), "no group called"),
         ("calve fork --group shop -d --name copy".into(), "a group called \"copy\" exists"),
         ("calve fork --group shop --network copy".into(), "cannot join"),
         ("calve fork --group shop --member cache".into(), "it has db, app, third"),

@@ -96,6 +96,13 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
 
 /// A group's name begins those of the members of its copy.
 pub(crate) fn check_group_name(name: &str) -> Result<()> {
+    // Whoever types Docker's `--network none` wants no neighbors, and would get some.
+    if ["none", "host", "bridge", "user", "tap"].contains(&name) {
+        return Err(Error::Config(format!(
+            "{name:?} is a kind of network and cannot name a group; give --net none, --net user or \
+             --net tap"
+        )));
+    }
     check_name_of("group", name)
 }
 
