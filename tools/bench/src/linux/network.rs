@@ -89,6 +89,8 @@ impl Rows {
         for run in 0..EARLY_RUNS + setup.rounds.max(5) {
             let start = |kind| -> Result<f64> {
                 let clone = ["clone", "network.snap", "-d", "--name", "clone", "--net", kind];
+                // The last clone's clean-up would count.
+                sleep(Duration::from_millis(200));
                 let (_, millis) = self.home.time(&clone)?;
                 self.home.run(&["rm", "--wait", "clone"]).map(|_| millis)
             };
