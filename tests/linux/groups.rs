@@ -13,7 +13,8 @@ use crate::sandboxes::python;
 use crate::sandboxes::unprivileged::with_subordinate_ids;
 
 /// Connects once, and ends at the first reply that is wrong. It nearly always has a large reply
-/// outstanding. `/run/state` has its round, and what it knows of its group.
+/// outstanding. The original keeps going while `/run/busy` exists. Otherwise each round takes a byte
+/// from `/run/go`, which leaves the lab's CPU free. `/run/state` has its round and its group.
 const CLIENT: &str = r#"
 import itertools, json, os, socket, time
 db = socket.create_connection(("db", 6379))
@@ -26,10 +27,15 @@ def receive():
     return replies.read(int(line[1:]) + 2)[:-2] if has_body else line[1:-2]
 send(b"CLIENT", b"ID")
 connection, owner = receive().decode(), b"-1"
+os.mkfifo("/run/go")
+go = os.open("/run/go", os.O_RDWR)
 for round in itertools.count(1):
-    group, value = json.load(open("/run/calve/identity"))["group"], os.urandom(100_000)
+    group, value = json.load(open("/run/calve/identity"))["group"], os.urandom(16) * 6000
     send(b"INCR", b"rounds"), send(b"GETSET", b"owner", group.encode()), send(b"ECHO", value)
-    time.sleep(0.3)
+    if round == 1 or group == "shop" and os.path.exists("/run/busy"):
+        time.sleep(0.2)
+    else:
+        os.read(go, 1)
     assert receive() == b"%d" % round
     assert receive() == owner
     assert receive() == value
@@ -42,6 +48,7 @@ for round in itertools.count(1):
 /// Waits for two more rounds, and returns the client's group, hostname, connection and random bytes.
 fn await_rounds(workspace: &Workspace, app: &str) -> Result<Vec<String>> {
     let script = "until [ -e /run/state ]; do sleep 1; done; read first _ </run/state
+        printf 123 >/run/go
         while read round rest </run/state; [ $round -lt $((first + 2)) ]; do sleep 0.5; done; echo $rest";
     let state = workspace.sh(&format!("calve exec {app} --timeout 4m -- sh -c '{script}'"))?;
     Ok(state.split(' ').map(String::from).collect())
@@ -74,9 +81,9 @@ fn a_database_and_its_client_are_forked_in_mid_traffic_and_each_pair_goes_on_alo
 
 fn check_forks(workspace: &Workspace, connection: &str) -> Result<()> {
     // A route that the guest has added would not outlast a reset of eth0.
-    workspace.sh("calve exec app -- ip route add 192.0.2.0/24 dev eth0
+    workspace.sh("calve exec app -- sh -c 'ip route add 192.0.2.0/24 dev eth0; touch /run/busy; echo >/run/go'
         calve fork --group shop -d --name a; calve fork --group shop -d --name b
-        calve fork --group a -d --name c")?;
+        calve fork --group shop -d --name c; calve exec app -- rm /run/busy")?;
     let mut random = BTreeSet::new();
     for (group, app) in [("a", "a-app"), ("b", "b-app"), ("c", "c-app"), ("shop", "app")] {
         let mut state = await_rounds(workspace, app)?;
