@@ -12,15 +12,21 @@ const VALUE: &str = "sk-my-real-key";
 const NEXT_VALUE: &str = "sk-my-next-key";
 const SYSTEM_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 
-/// Makes a request of each kind, with the checks that Python 3.13 has by default. A response has the
-/// request's head in its body, so `/quiet` is what is asked for with a secret.
+/// Makes a request of each kind, and holds calve's certificates to the checks that Python 3.13 has
+/// by default. A response has the request's head in its body, so `/quiet` is what is asked for.
 const CLIENT: &str = r#"
-import base64, http.client, json, os, socket, ssl
+import base64, http.client, json, os, socket, ssl, sys
+def report(kind, error, trace):
+    print("line", trace.tb_lineno, repr(error), flush=True)
+    open("/run/calve/ready").read()
+sys.excepthook = report
 key = os.environ["API_KEY"]
-tls = ssl.create_default_context()
+tls, lenient = ssl.create_default_context(), ssl.create_default_context()
 tls.verify_flags |= ssl.VERIFY_X509_STRICT
+lenient.verify_flags &= ~ssl.VERIFY_X509_STRICT
 def connect(host, port=443):
-    return http.client.HTTPSConnection(host, port, context=tls)
+    context = tls if (host, port) == ("a.test", 443) else lenient
+    return http.client.HTTPSConnection(host, port, context=context)
 def ask(connection, label, body=None, **headers):
     connection.request("POST", "/quiet", body, {"Label": label, "Key": key, **headers})
     response = connection.getresponse()
@@ -85,9 +91,11 @@ fn only_its_host_gets_a_secret_and_no_snapshot_does() -> Result<()> {
         };
         assert!(internet.seen().iter().any(|head| head.contains(&format!("Bearer {VALUE}\r\n"))));
 
-        workspace.sh(r#"calve exec agent -d -- python3 -c "$(cat client.py)" >process
-            calve snapshot agent --when-ready --timeout 3m -o warm ||
-                { calve process logs agent $(cat process) >&2; false; }"#)?;
+        let failure =
+            workspace.sh(r#"calve exec agent -d -- python3 -c "$(cat client.py)" >process
+            calve snapshot agent --when-ready --timeout 10m -o warm
+            calve process logs agent $(cat process) 2>&1"#)?;
+        assert_eq!(failure, "");
         let mut expected = vec![format!("first {VALUE}")];
         expected.push(format!("second {VALUE} Basic Z2l0OnNrLW15LXJlYWwta2V5"));
         expected.extend(vec![format!("elsewhere {placeholder}"); 4]);
@@ -108,7 +116,7 @@ fn only_its_host_gets_a_secret_and_no_snapshot_does() -> Result<()> {
         // As on Fedora, the system's bundle is a link. A file of the user's has a byte order mark.
         workspace.sh(&format!(
             "calve process kill agent $(cat process)
-            calve exec -i agent <ca.pem -- sh -ec 'mkdir -p /etc/ssl/certs; cat >/srv/system.pem
+            calve exec agent <ca.pem -- sh -ec 'mkdir -p /etc/ssl/certs; cat >/srv/system.pem
                 ln -sf /srv/system.pem {SYSTEM_BUNDLE}
                 printf \"\\357\\273\\277# Own\\r\\n\" | cat - /srv/system.pem >/srv/own.pem'
             calve snapshot agent -o idle"

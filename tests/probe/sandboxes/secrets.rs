@@ -27,6 +27,16 @@ fn start(workspace: &Workspace, flags: &str) -> Result<String> {
     ))
 }
 
+/// A search in a debug build would take seconds for each process.
+#[allow(unsafe_code)]
+fn contains(bytes: &[u8], text: &str) -> bool {
+    // SAFETY: It only reads the two slices, within their lengths.
+    let found = unsafe {
+        libc::memmem(bytes.as_ptr().cast(), bytes.len(), text.as_ptr().cast(), text.len())
+    };
+    !found.is_null()
+}
+
 fn has_in_memory(pid: u32, text: &str) -> Result<bool> {
     let memory = File::open(format!("/proc/{pid}/mem"))?;
     for line in fs::read_to_string(format!("/proc/{pid}/maps"))?.lines() {
@@ -36,7 +46,7 @@ fn has_in_memory(pid: u32, text: &str) -> Result<bool> {
         if line.contains(" rw") {
             let mut bytes = vec![0; (end? - start) as usize];
             let _ = memory.read_exact_at(&mut bytes, start);
-            if String::from_utf8_lossy(&bytes).contains(text) {
+            if contains(&bytes, text) {
                 return Ok(true);
             }
         }
@@ -95,11 +105,31 @@ fn only_the_network_process_has_the_value_through_forks_rollbacks_and_suspends()
 }
 
 #[test]
+fn in_the_copy_of_a_group_only_the_member_that_had_a_secret_gets_it() -> Result<()> {
+    require!(Kvm, Root);
+    let workspace = workspace()?;
+    start(&workspace, "--network shop")?;
+    workspace.sh(&format!(
+        "calve run -d --name web --kernel probe --mem 32M --network shop --net user
+        calve run -d --name db --kernel probe --mem 32M --network shop
+        calve fork --group shop -d --name forked; calve snapshot --group shop -o snap
+        export KEY={NEXT_VALUE} NEW=sk-the-new-value
+        calve clone snap -d --name cloned --member web {SECRET} --secret NEW@b.test"
+    ))?;
+    await_holders(&workspace, VALUE, 2)?;
+    await_holders(&workspace, NEXT_VALUE, 1)?;
+    for (name, secret) in [("forked-box", "KEY"), ("cloned-box", "KEY"), ("cloned-web", "NEW")] {
+        assert_eq!(workspace.info(name)?["secrets"][0]["name"], secret);
+    }
+    Ok(())
+}
+
+#[test]
 fn a_command_that_stays_shows_no_value_in_the_process_list() -> Result<()> {
     require!(Kvm, Root);
     let workspace = workspace()?;
     let shown = workspace.sh(&format!(
-        "KEY={VALUE} calve run --name box --kernel probe --mem 32M --net user {SECRET} -- sleep 600000 &
+        "KEY={VALUE} calve run --name box --kernel probe --mem 32M --net user {SECRET} -- sleep 400000 &
         until calve ps -q | grep -q box; do kill -0 $!; sleep 0.02; done
         tr '\\0' ' ' </proc/$!/environ; cat /proc/$!/cmdline; grep core /proc/$!/limits
         kill $!"
