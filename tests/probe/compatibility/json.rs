@@ -13,7 +13,7 @@ use super::{assert_is_as_recorded, commands};
 const MAPS: [&str; 2] = [".details", ".labels"];
 
 /// Between them, each command's runs give every type that the probe guest can bring about.
-const RUNS: [(&str, &str); 13] = [
+const RUNS: [(&str, &str); 14] = [
     ("calve checkpoint", "calve checkpoint tapped a --json; calve checkpoint tapped --list --json"),
     (
         "calve clone",
@@ -35,6 +35,7 @@ const RUNS: [(&str, &str); 13] = [
         "calve inspect diff --json; calve inspect foreign --json; calve inspect shop.snap --json
         calve snapshot tapped -o wired; calve inspect wired --json",
     ),
+    ("calve port", "calve port ruled --add 0:80 --json; calve port ruled --json"),
     ("calve prune", "calve prune --json"),
     ("calve ps", "calve ps --json"),
     ("calve stats", "calve stats --json; calve stats --json --interval 1ms"),
@@ -101,6 +102,8 @@ fn populated_workspace() -> Result<Workspace> {
     workspace.sh("calve run -d --name tapped --kernel probe --mem 32M --net tap
         calve update tapped --ttl 1h --label a=b --disk-rate 1G --disk-iops 9999 --net-rate 1G
         calve run -d --name db --kernel probe --mem 32M --network shop
+        KEY=value calve run -d --name ruled --kernel probe --mem 32M --net user --allow a.test \
+            --deny b.test --secret KEY@a.test
         calve snapshot --group shop -o shop.snap
         calve clone snap -d --name stopped
         calve snapshot stopped -o diff --parent snap; calve record diff -- ping
