@@ -16,7 +16,7 @@ while data := connection.recv(65536):
     connection.sendall(data)
 ";
 
-/// It asks both servers every 2 ms. In a copy it finishes its round, makes one more and ends.
+/// It asks both servers every 20 ms. In a copy it finishes its round, makes one more and ends.
 const CLIENT: &str = "
 import json, os, socket, time
 def connect(name):
@@ -34,7 +34,7 @@ servers = [connect('one'), connect('two')]
 open('/run/connected', 'w').close()
 while json.load(open('/run/calve/identity'))['group'] == 'trio':
     ask()
-    time.sleep(0.002)
+    time.sleep(0.02)
 ask()
 print('carried on', flush=True)
 os._exit(0)
