@@ -96,7 +96,7 @@ impl Buffers {
     /// pieces are forgotten, so they stay out of the dirty log and no snapshot copies them again.
     pub(super) fn free(&mut self) -> usize {
         for (address, len) in self.pieces.drain(..) {
-            self.memory.free(address, len);
+            self.memory.free_reported(address, len);
         }
         std::mem::take(&mut self.len)
     }

@@ -138,10 +138,15 @@ impl Virtio {
         self.memory.take_dirty_pages()
     }
 
-    /// The pages that the guest has given back through it. What one holds does not matter, unless it
-    /// has been written since.
+    /// The pages that the guest has given back through it, in any way.
     pub fn freed_pages(&self) -> PageSet {
         self.memory.freed_pages()
+    }
+
+    /// Those that it has reported as unused. What one holds does not matter, unless it has been
+    /// written since.
+    pub fn reported_pages(&self) -> PageSet {
+        self.memory.reported_pages()
     }
 
     /// Calls `change` on the backend, if this is a drive.

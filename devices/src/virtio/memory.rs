@@ -3,7 +3,7 @@
 
 use std::sync::Mutex;
 
-use calve_memory::{PAGE_SIZE, PageSet, pages_at};
+use calve_memory::{PAGE_SIZE, PageSet, Pages, pages_at};
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
 use crate::lock;
@@ -14,11 +14,13 @@ pub(super) struct Memory {
     dirty: Mutex<Option<PageSet>>,
     /// Every page that has been freed. The guest may have used it again since.
     freed: Mutex<PageSet>,
+    /// Those that were freed because the guest had reported them as unused.
+    reported: Mutex<PageSet>,
 }
 
 impl Memory {
     pub(super) fn new(ram: GuestMemoryMmap) -> Self {
-        Self { ram, dirty: Mutex::new(None), freed: Mutex::default() }
+        Self { ram, dirty: Mutex::new(None), freed: Mutex::default(), reported: Mutex::default() }
     }
 
     pub(super) fn set_dirty_logging(&self, is_on: bool) {
@@ -31,6 +33,10 @@ impl Memory {
 
     pub(super) fn freed_pages(&self) -> PageSet {
         lock(&self.freed).clone()
+    }
+
+    pub(super) fn reported_pages(&self) -> PageSet {
+        lock(&self.reported).clone()
     }
 
     /// Call this after the ranges have changed: pre-copy may read them as soon as they are logged.
@@ -48,19 +54,27 @@ impl Memory {
         self.mark_dirty(&[(address, len)]);
     }
 
-    /// Frees the whole pages in a range. The guest next finds zeros there or, in a restored
+    /// As [`Self::free`], for memory whose content the guest will never look at.
+    pub(super) fn free_reported(&self, address: GuestAddress, len: usize) {
+        let pages = self.free(address, len);
+        lock(&self.reported).insert(pages);
+    }
+
+    /// Frees the whole pages in a range, and returns them. The guest next finds zeros there or, in a restored
     /// machine, perhaps the snapshot's bytes. No mapping is split.
     #[allow(unsafe_code)]
-    pub(super) fn free(&self, address: GuestAddress, len: usize) {
-        let Ok(slice) = self.ram.get_slice(address, len) else { return };
+    fn free(&self, address: GuestAddress, len: usize) -> Pages {
+        let Ok(slice) = self.ram.get_slice(address, len) else { return 0..0 };
         let start = slice.ptr_guard_mut().as_ptr();
         let skipped = start.align_offset(PAGE_SIZE);
         let whole_pages = len.saturating_sub(skipped) / PAGE_SIZE * PAGE_SIZE;
-        if whole_pages > 0 {
-            // SAFETY: The range lies in guest RAM, which may change at any time anyway.
-            unsafe { libc::madvise(start.add(skipped).cast(), whole_pages, libc::MADV_DONTNEED) };
-            let first = GuestAddress(address.0 + skipped as u64);
-            lock(&self.freed).insert(pages_at(&self.ram, first, whole_pages));
+        if whole_pages == 0 {
+            return 0..0;
         }
+        // SAFETY: The range lies in guest RAM, which may change at any time anyway.
+        unsafe { libc::madvise(start.add(skipped).cast(), whole_pages, libc::MADV_DONTNEED) };
+        let pages = pages_at(&self.ram, GuestAddress(address.0 + skipped as u64), whole_pages);
+        lock(&self.freed).insert(pages.clone());
+        pages
     }
 }

@@ -63,7 +63,7 @@ fn a_report_gives_a_snapshot_nothing_more_to_copy() {
         rig.await_used(4);
         let dirty = rig.instance.core.take_dirty_pages();
         assert!(dirty.count() > 0 && !(first..first + 4).any(|page| dirty.contains(page)));
-        let freed = rig.instance.core.freed_pages().runs();
+        let freed = rig.instance.core.reported_pages().runs();
         assert!(freed.into_iter().flatten().eq(first + 1..first + 3));
     });
 }

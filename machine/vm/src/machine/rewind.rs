@@ -7,7 +7,7 @@ use std::io;
 use std::sync::Arc;
 
 use calve_arch::{Platform, PlatformConfig, Slot};
-use calve_devices::virtio::{AnyBackend, VsockHost};
+use calve_devices::virtio::{AnyBackend, Virtio, VsockHost};
 use calve_memory::PageSet;
 
 use super::Machine;
@@ -67,7 +67,7 @@ impl Machine {
             _ => return Ok(None),
         };
         let mut changed = self.dirty_log.peek_since_checkpoint(&self.ram)?;
-        changed.merge(&self.ram.changed_by_freeing(&self.freed_pages()));
+        changed.merge(&self.ram.changed_by_freeing(&self.pages_of_devices(Virtio::freed_pages)));
         if changed.count() > MAX_PAGES || self.waits_for_space() {
             return Ok(None);
         }

@@ -148,7 +148,7 @@ impl Machine {
         let was_running = self.is_running();
         self.dirty_log.set(was_running)?;
         let mut captures = self.begin_captures(files)?;
-        writer.leave_out(self.freed_pages());
+        writer.leave_out(self.pages_of_devices(Virtio::reported_pages));
         writer.write_all(is_parent_the_backing)?;
         let mut pending = self.pre_copy(writer, &mut captures)?;
         while !hooks.ends_pre_copy()? {
@@ -219,11 +219,10 @@ impl Machine {
         Ok((SnapshotReport { pause: Duration::ZERO, bytes_copied_in_pause }, pages.runs()))
     }
 
-    /// The pages that the guest has given back at any time since its devices were built.
-    pub(super) fn freed_pages(&self) -> PageSet {
+    pub(super) fn pages_of_devices(&self, pages_of: fn(&Virtio) -> PageSet) -> PageSet {
         let mut pages = PageSet::default();
         for device in self.platform.virtio() {
-            pages.merge(&device.freed_pages());
+            pages.merge(&pages_of(device));
         }
         pages
     }
