@@ -46,10 +46,9 @@ fn a_forbidden_call_ends_it_and_the_sandbox_says_so_and_runs_on() -> Result<()> 
         socket(libc::AF_INET, libc::SOCK_RAW),
     ] {
         inject::system_call(&start(&workspace, "a")?, call, arguments)?;
-        let warnings = || anyhow::Ok(workspace.info("a")?["warnings"].to_string());
-        eventually("it is reported", || Ok(warnings()?.contains("network process has ended")))?;
-        let log = workspace.sh("calve logs --console a")?;
-        assert_mentions(&log, &[&format!("system call {call}")]);
+        let log = || workspace.sh("calve logs --console a");
+        eventually("it is reported", || Ok(log()?.contains("network process has ended")))?;
+        assert_mentions(&log()?, &[&format!("system call {call}")]);
         assert_eq!(workspace.sh("calve exec a -- ping; calve rm a")?, "= 1");
     }
     Ok(())

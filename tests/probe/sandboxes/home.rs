@@ -30,7 +30,7 @@ fn what_calve_did_not_make_is_kept() -> Result<()> {
             stamped_sum()
         );
     }
-    workspace.sh("calve rm --all")?;
+    workspace.sh("calve rm --all --wait")?;
     assert_eq!(workspace.sh(list)?, before);
     Ok(())
 }
@@ -40,7 +40,7 @@ fn a_file_that_was_put_in_a_sandboxs_directory_outlasts_the_sandbox() -> Result<
     require!(Kvm);
     let workspace = Workspace::with_snapshot()?;
     workspace.sh("calve clone snap -d --name a; echo precious >$(echo home/sandboxes/a*)/notes
-        calve rm a; calve clone snap --name a -- ping; calve ps")?;
+        calve rm a; calve clone snap --name a -- ping; calve rm --wait; calve ps")?;
     assert_eq!(workspace.sh("find home/sandboxes -type f | xargs cat")?, "precious");
     Ok(())
 }
