@@ -54,7 +54,7 @@ def greet() -> float:
 def flood() -> float:
     """Opens connections until one is refused, and fills their buffers in both directions."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (amount + 100, amount + 100))
-    connections = []
+    connections: list[socket.socket] = []
     try:
         while len(connections) < amount:
             connections.append(connect())
