@@ -61,7 +61,8 @@ impl Boot {
         // A device cannot be added later, so Linux always gets an interface, which a clone may use.
         manifest.has_interface = true;
         let cache = Cache::new(home.cache_of("images")).map_err(from_image)?;
-        let linux = Linux { cache: &cache, kernel: &kernel, modules: builder.modules.as_deref() };
+        let (modules, is_member) = (builder.modules.as_deref(), builder.is_member());
+        let linux = Linux { cache: &cache, kernel: &kernel, modules, is_member };
         let initramfs;
         (initramfs, boot.transports) = linux.fit(manifest)?;
         boot.is_linux = initramfs.modules.release.is_some();

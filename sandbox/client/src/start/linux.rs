@@ -5,7 +5,7 @@ use std::path::Path;
 use calve_agent::{NINEP_MODULES, VIRTIO_FS_MODULES};
 use calve_image::{CORE_OPTIONS, Cache, CachedInitramfs, ExtraFile};
 use calve_protocol::launch::Transports;
-use calve_protocol::manifest::{Manifest, Share};
+use calve_protocol::manifest::{Manifest, NetworkKind, Share};
 
 use super::host_tools;
 use crate::error::from_image;
@@ -17,6 +17,8 @@ pub(crate) struct Linux<'a> {
     pub(crate) cache: &'a Cache,
     pub(crate) kernel: &'a Path,
     pub(crate) modules: Option<&'a Path>,
+    /// Whether the sandbox joins a group, and so uses its interface whatever its network.
+    pub(crate) is_member: bool,
 }
 
 impl Linux<'_> {
@@ -45,7 +47,7 @@ impl Linux<'_> {
             (!transports.uses_pci, &["VIRTIO_MMIO"]),
             (!transports.has_vsock_over_console, &["VIRTIO_VSOCKETS"]),
             (manifest.has_disk, &["VIRTIO_BLK", "EXT4_FS"]),
-            (manifest.has_interface, &["VIRTIO_NET"]),
+            (manifest.network != NetworkKind::None || self.is_member, &["VIRTIO_NET"]),
             (!can_share && (has_shares || wants_busybox && busybox.is_none()), &["VIRTIO_FS"]),
         ];
         let needed = needs.into_iter().filter_map(|(is_needed, all)| is_needed.then_some(all));
