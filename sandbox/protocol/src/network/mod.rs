@@ -21,8 +21,9 @@ pub const PREFIX_LEN_V6: u8 = 126;
 pub const MAX_CONNECTIONS: usize = 2048;
 /// How many of them at a time have two large buffers. The others have two small ones.
 pub const MAX_LARGE_CONNECTIONS: usize = 64;
-/// The size of a large buffer.
-pub const LARGE_BUFFER_LEN: usize = 256 << 10;
+/// The size of a large buffer. It is a full TCP window with a scale, because smoltcp scales the
+/// handshake's window too, and with any other size would accept data that does not fit.
+pub const LARGE_BUFFER_LEN: usize = (u16::MAX as usize) << 2;
 /// The size of a small buffer.
 pub const SMALL_BUFFER_LEN: usize = 16 << 10;
 /// How many flows of UDP and pings a guest may have. A further one replaces the stalest.

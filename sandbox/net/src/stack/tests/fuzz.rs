@@ -42,6 +42,10 @@ fn fuzz_frames() {
             let steps = [&syn[..], &serve, &read, &data, &read, &data, &read, &fin, &read, &data];
             samples.push([&raw(&[manner % 2]), &steps.concat()[..]].concat());
         }
+        // Data that lies past the buffer, straight after the handshake's window, which is unscaled.
+        let syn = [SEGMENT, index, 1, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff];
+        let far_data = [SEGMENT, index, 0, 10, 0, 0x50, 4, 0, 0, 0, 0xff, 0xff];
+        samples.push([&syn[..], &[SERVE, 2, READ], &far_data].concat());
         samples.push([raw(&udp(route, 7, b"data")), vec![SERVE, 0]].concat());
         samples.push([raw(&ping(route, b"data")), vec![SERVE, 1]].concat());
         samples.push(fragments(route, 1, &[0; 1300]).iter().flat_map(|it| raw(it)).collect());
