@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use calve_jailer::cgroup;
 use calve_protocol::network::NetRequest;
 use calve_protocol::ports::{self, Listener, Route};
-use calve_protocol::worker::{Event, Task};
+use calve_protocol::worker::Task;
 use calve_protocol::{Error, Fd, Result, lock};
 
 use crate::running::Running;
@@ -53,7 +53,7 @@ pub(crate) fn unpublish(running: &Running<'_>, address: SocketAddrV4) -> Result<
 
 pub(crate) fn connect(running: &Running<'_>, socket: Fd, guest_port: u16) -> Result<()> {
     make_room(running)?;
-    order(running, &lock(&running.tasks), &Task::Connect { socket, guest_port })
+    running.order(&lock(&running.tasks), &Task::Connect { socket, guest_port })
 }
 
 pub(crate) fn listeners(running: &Running<'_>) -> Vec<Listener> {
@@ -68,7 +68,7 @@ pub(crate) fn serve(running: &Running<'_>, tasks: &UnixStream) -> Result<()> {
         return Ok(());
     }
     make_room(running)?;
-    order(running, tasks, &Task::Listen(all))
+    running.order(tasks, &Task::Listen(all))
 }
 
 /// Lets new connections wait, until [`serve`] or for the sandbox's next VM.
@@ -76,7 +76,7 @@ pub(crate) fn hold_back(running: &Running<'_>, tasks: &UnixStream) -> Result<()>
     if lock(&running.listeners).is_empty() {
         return Ok(());
     }
-    order(running, tasks, &Task::Listen(Vec::new()))
+    running.order(tasks, &Task::Listen(Vec::new()))
 }
 
 /// Frees the ports, although the worker may have their sockets for a moment longer.
@@ -101,11 +101,4 @@ fn make_room(running: &Running<'_>) -> Result<()> {
         cgroup::raise_memory_limit(&cgroups, ports::MAX_MEMORY_BYTES)?;
     }
     Ok(())
-}
-
-fn order(running: &Running<'_>, tasks: &UnixStream, task: &Task) -> Result<()> {
-    match running.ask(tasks, task)? {
-        Event::Done => Ok(()),
-        _ => Err(Error::UnexpectedAnswer),
-    }
 }

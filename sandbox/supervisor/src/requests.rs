@@ -174,7 +174,7 @@ fn send_fork(client: &UnixStream, result: Result<Forked>) -> io::Result<()> {
     }
 }
 
-fn reply<T: Serialize>(client: &UnixStream, result: Result<T>) -> io::Result<()> {
+pub(crate) fn reply<T: Serialize>(client: &UnixStream, result: Result<T>) -> io::Result<()> {
     let reply: Reply<T> = result.map_err(Into::into);
     channel::send(client, &reply)
 }

@@ -66,6 +66,14 @@ pub(crate) struct Services {
 }
 
 impl Running<'_> {
+    /// As [`Self::ask`], for a task whose only answer is that it is done.
+    pub(crate) fn order(&self, tasks: &UnixStream, task: &Task) -> Result<()> {
+        match self.ask(tasks, task)? {
+            Event::Done => Ok(()),
+            _ => Err(Error::UnexpectedAnswer),
+        }
+    }
+
     /// Sends a task on the locked socket of [`Self::tasks`], and waits for its answer.
     pub(crate) fn ask(&self, tasks: &UnixStream, task: &Task) -> Result<Event> {
         let stopped = |_| Error::Stopped(None);

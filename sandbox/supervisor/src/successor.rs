@@ -108,8 +108,7 @@ pub(crate) fn await_commit(
             }
             // That member will not offer it again.
             Some((Request::Link(peer), client)) => {
-                let reply: Reply<()> = requests::link(running, peer).map_err(Into::into);
-                let _ = channel::send(&client, &reply);
+                let _ = requests::reply(&client, requests::link(running, peer));
             }
             // A removal comes again, once the sandbox is as it was.
             Some((Request::Remove, _)) => break Some(StopReason::Removed),

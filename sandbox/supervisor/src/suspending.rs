@@ -19,7 +19,7 @@ pub(crate) fn checkpoint(running: &Running<'_>, tag: &str) -> Result<SavedCost> 
             "the sandbox has a checkpoint called {tag:?}; delete that first, or choose another tag"
         )));
     }
-    order(running, &tasks, &Task::CheckCanResume)?;
+    running.order(&tasks, &Task::CheckCanResume)?;
     let cost = saved_states::save(running, &tasks, &states, Place::Checkpoint(tag))?;
     states.hold(&lock(&running.lineage).layers);
     Ok(cost)
@@ -42,20 +42,20 @@ pub(crate) fn suspend(
         if idle_since.is_some() && idle_since != Some(ask_activity(running, &tasks)?) {
             return Ok(None);
         }
-        order(running, &tasks, &Task::CheckCanResume)?;
-        order(running, &tasks, &Task::Hold)?;
+        running.order(&tasks, &Task::CheckCanResume)?;
+        running.order(&tasks, &Task::Hold)?;
         saved_states::save(running, &tasks, &states, Place::Suspended).map(Some)
     };
     let saved = save();
     if !matches!(saved, Ok(Some(_))) {
-        let released = order(running, &tasks, &Task::Release);
+        let released = running.order(&tasks, &Task::Release);
         let released = released.and(ports::serve(running, &tasks));
         let renamed = fs::rename(hidden, public).during(|| "rename the agent's socket");
         return saved.and(released).and(renamed).map(|()| None);
     }
     let exported =
         exports.then(|| saving::publish(running, &tasks, &states.export(), None, None, || true));
-    let _ = order(running, &tasks, &Task::FinishLog);
+    let _ = running.order(&tasks, &Task::FinishLog);
     running.worker.kill();
     states.hold(&Layers::default());
     exported.transpose().and(saved)
@@ -68,13 +68,6 @@ pub(crate) fn activity(running: &Running<'_>) -> Result<Activity> {
 fn ask_activity(running: &Running<'_>, tasks: &UnixStream) -> Result<Activity> {
     match running.ask(tasks, &Task::Activity)? {
         Event::Activity(activity) => Ok(activity),
-        _ => Err(Error::UnexpectedAnswer),
-    }
-}
-
-fn order(running: &Running<'_>, tasks: &UnixStream, task: &Task) -> Result<()> {
-    match running.ask(tasks, task)? {
-        Event::Done => Ok(()),
         _ => Err(Error::UnexpectedAnswer),
     }
 }

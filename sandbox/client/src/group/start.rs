@@ -2,7 +2,7 @@
 
 use calve_home::Turn;
 use calve_protocol::group::{MAX_NAME_LEN, Membership, Peer};
-use calve_protocol::manifest::Share;
+use calve_protocol::manifest::{Manifest, Share};
 use calve_protocol::random_hex;
 
 use super::{Group, in_parallel};
@@ -101,23 +101,33 @@ impl Builder {
             }
             builders.push((place, builder));
         }
-        hand_out_shares(&mut builders, &self.shares)?;
-        hand_out_secrets(&mut builders, main)?;
+        let manifests = builders.iter().map(|(_, builder)| manifest_of(&builder.source));
+        let manifests = manifests.collect::<Result<Vec<_>>>()?;
+        hand_out_shares(&mut builders, &manifests, &self.shares);
+        hand_out_secrets(&mut builders, &manifests, main);
         Ok(builders)
     }
 }
 
+fn manifest_of(source: &Source) -> Result<Option<Manifest>> {
+    Ok(match source {
+        Source::Snapshot(snapshot) => Some(snapshot.open()?.manifest),
+        Source::Fork(snapshot) => Some(snapshot.manifest.clone()),
+        _ => None,
+    })
+}
+
 /// Leaves each member the directories that it has a place for. One for which none has a place stays
 /// with all, to be refused.
-fn hand_out_shares(builders: &mut [(Membership, Builder)], given: &[Share]) -> Result<()> {
+fn hand_out_shares(
+    builders: &mut [(Membership, Builder)],
+    manifests: &[Option<Manifest>],
+    given: &[Share],
+) {
     let mut places = Vec::new();
-    for (_, builder) in &*builders {
-        let shares = match &builder.source {
-            Source::Snapshot(snapshot) => snapshot.open()?.manifest.shares,
-            Source::Fork(snapshot) => snapshot.manifest.shares.clone(),
-            _ => Vec::new(),
-        };
-        places.push(Vec::from_iter(shares.iter().map(Share::guest_path)));
+    for manifest in manifests {
+        let shares = manifest.iter().flat_map(|it| &it.shares);
+        places.push(Vec::from_iter(shares.map(Share::guest_path)));
     }
     for ((_, builder), own) in builders.iter_mut().zip(&places) {
         let is_for_others = |share: &Share| {
@@ -126,19 +136,18 @@ fn hand_out_shares(builders: &mut [(Membership, Builder)], given: &[Share]) -> R
         };
         builder.shares = given.iter().filter(|share| !is_for_others(share)).cloned().collect();
     }
-    Ok(())
 }
 
 /// Leaves each member the secrets whose names it had. The main member also gets those that none had.
-fn hand_out_secrets(builders: &mut [(Membership, Builder)], main: usize) -> Result<()> {
+fn hand_out_secrets(
+    builders: &mut [(Membership, Builder)],
+    manifests: &[Option<Manifest>],
+    main: usize,
+) {
     let mut names = Vec::new();
-    for (_, builder) in &*builders {
-        let had = match &builder.source {
-            Source::Snapshot(snapshot) => snapshot.open()?.manifest.secrets,
-            Source::Fork(snapshot) => snapshot.manifest.secrets.clone(),
-            _ => None,
-        };
-        names.push(had.map(|it| it.names).unwrap_or_default());
+    for manifest in manifests {
+        let had = manifest.as_ref().and_then(|it| it.secrets.as_ref());
+        names.push(had.map_or(&[][..], |it| &it.names));
     }
     for (index, (_, builder)) in builders.iter_mut().enumerate() {
         builder.secrets.own.retain(|secret| {
@@ -147,7 +156,6 @@ fn hand_out_secrets(builders: &mut [(Membership, Builder)], main: usize) -> Resu
                 || index == main && !names.iter().any(|it| it.contains(name))
         });
     }
-    Ok(())
 }
 
 fn plan_all(builders: &[(Membership, Builder)]) -> Result<Vec<Plan<'_>>> {
