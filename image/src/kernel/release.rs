@@ -8,6 +8,7 @@ use memchr::memmem;
 
 use super::MAX_SEARCHED;
 use crate::Error;
+use crate::error::invalid;
 use crate::stream::{decompress, read_up_to};
 
 const BANNER: &[u8] = b"Linux version ";
@@ -22,6 +23,10 @@ pub fn kernel_release(kernel: &Path) -> Result<Option<String>, Error> {
 }
 
 pub(super) fn read(kernel: &Path) -> io::Result<Option<String>> {
+    // Opening a FIFO would wait for a writer.
+    if !kernel.metadata()?.is_file() {
+        return Err(invalid("it is not a regular file"));
+    }
     let mut file = File::open(kernel)?;
     let mut image = decompress(&mut file)?.take(MAX_SEARCHED);
     let mut window = read_up_to(&mut image, CHUNK)?;

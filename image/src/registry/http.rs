@@ -1,12 +1,14 @@
-//! GET requests, and the rules on where they and their credentials may go.
+//! Requests, and the rules on where they and their credentials may go.
 
+use std::collections::HashMap;
 use std::io::{self, Read};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ureq::Agent;
+use proxyvars::NoProxy;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
-use url::{Host, Url};
+use ureq::{Agent, Body, RequestBuilder};
+use url::{Host, Origin, Url};
 
 use crate::error::{NETWORK, invalid, quoted};
 use crate::source::oci::MANIFEST_TYPES;
@@ -15,16 +17,21 @@ const MAX_REDIRECTS: usize = 10;
 /// A body may take any time, so long as each timeout brings at least this much of it.
 const MIN_PROGRESS_BYTES: usize = 32 << 10;
 
+/// The `Authorization` header for each server that is to get one.
+pub(super) type Authorizations = HashMap<Origin, String>;
+
 pub(super) struct Client {
     agent: Agent,
+    no_proxy: Option<NoProxy>,
     registry_is_local: bool,
     timeout: Duration,
 }
 
 pub(super) struct Response {
     pub(super) status: u16,
-    /// The `WWW-Authenticate` headers, unless a redirect led to another server: that one must not
-    /// get to say where the user's password is sent.
+    /// Where it came from, after any redirects.
+    pub(super) url: Url,
+    /// The `WWW-Authenticate` headers.
     pub(super) challenges: Vec<String>,
     pub(super) retry_after: Duration,
     body: ureq::BodyReader<'static>,
@@ -72,49 +79,61 @@ impl Client {
             .timeout_per_read(Some(timeout));
         let plain = parse(&format!("http://{registry}/v2/"))?;
         let registry_is_local = is_loopback(&plain);
-        let client = Self { agent: config.build().new_agent(), registry_is_local, timeout };
+        let (agent, no_proxy) = (config.build().new_agent(), proxyvars::no_proxy());
+        let client = Self { agent, no_proxy, registry_is_local, timeout };
 
         // A server that wants TLS hangs up on a plain request, or calls it bad.
-        let is_plain =
-            registry_is_local && client.get(&plain, None).is_ok_and(|reply| reply.status != 400);
+        let is_plain = registry_is_local
+            && client.get(&plain, &[].into()).is_ok_and(|reply| reply.status != 400);
         Ok((client, if is_plain { plain } else { parse(&format!("https://{registry}/v2/"))? }))
     }
 
-    /// Follows redirects, and sends `authorization` only to the server that `first` names.
-    pub(super) fn get(&self, first: &Url, authorization: Option<&str>) -> io::Result<Response> {
+    /// Follows redirects. Each server on the way gets only the authorization that is its own.
+    pub(super) fn get(&self, first: &Url, authorizations: &Authorizations) -> io::Result<Response> {
         let mut url = first.clone();
         for _ in 0..=MAX_REDIRECTS {
-            check_scheme(&url, self.registry_is_local)?;
-            let is_first_server = url.origin() == first.origin();
-            let mut request =
-                self.agent.get(url.as_str()).header("Accept", MANIFEST_TYPES.join(", ") + ", */*");
-            if let Some(authorization) = authorization.filter(|_| is_first_server) {
+            let mut request = self.route(self.agent.get(url.as_str()), &url)?;
+            request = request.header("Accept", MANIFEST_TYPES.join(", ") + ", */*");
+            if let Some(authorization) = authorizations.get(&url.origin()) {
                 request = request.header("Authorization", authorization);
             }
-            if is_loopback(&url) {
-                request = request.config().proxy(None).build();
-            }
-            let (head, body) = request.call().map_err(|cause| failure(&url, cause))?.into_parts();
-            let values = |name| head.headers.get_all(name).iter().filter_map(|v| v.to_str().ok());
-            match (head.status.as_u16(), values("Location").next()) {
+            let reply = request.call().map_err(|cause| failure(&url, cause))?;
+            let location = reply.headers().get("Location").and_then(|it| it.to_str().ok());
+            match (reply.status().as_u16(), location) {
                 (301..=303 | 307 | 308, Some(location)) => url = join(&url, location)?,
-                (status, _) => {
-                    let challenges = values("WWW-Authenticate").filter(|_| is_first_server);
-                    let challenges = challenges.map(str::to_owned).collect();
-                    let seconds = values("Retry-After").find_map(|text| text.parse().ok());
-                    return Ok(Response {
-                        status,
-                        challenges,
-                        retry_after: Duration::from_secs(seconds.unwrap_or(0)),
-                        body: body.into_reader(),
-                        timeout: self.timeout,
-                        recent_bytes: 0,
-                        recent_wait: Duration::ZERO,
-                    });
-                }
+                _ => return Ok(self.response(url, reply)),
             }
         }
         Err(invalid(format!("the registry redirects more than {MAX_REDIRECTS} times")))
+    }
+
+    /// Follows no redirect, because the form holds a secret.
+    pub(super) fn post(&self, url: &Url, form: &[(&str, &str)]) -> io::Result<Response> {
+        let reply = self.route(self.agent.post(url.as_str()), url)?.send_form(form.iter().copied());
+        Ok(self.response(url.clone(), reply.map_err(|cause| failure(url, cause))?))
+    }
+
+    /// Checks that a request may go to `url`, and chooses whether it takes the proxy.
+    fn route<B>(&self, request: RequestBuilder<B>, url: &Url) -> io::Result<RequestBuilder<B>> {
+        check_scheme(url, self.registry_is_local)?;
+        let is_direct = is_direct(url, self.no_proxy.as_ref());
+        Ok(if is_direct { request.config().proxy(None).build() } else { request })
+    }
+
+    fn response(&self, url: Url, reply: ureq::http::Response<Body>) -> Response {
+        let (head, body) = reply.into_parts();
+        let values = |name| head.headers.get_all(name).iter().filter_map(|it| it.to_str().ok());
+        let seconds = values("Retry-After").find_map(|text| text.parse().ok());
+        Response {
+            status: head.status.as_u16(),
+            url,
+            challenges: values("WWW-Authenticate").map(str::to_owned).collect(),
+            retry_after: Duration::from_secs(seconds.unwrap_or(0)),
+            body: body.into_reader(),
+            timeout: self.timeout,
+            recent_bytes: 0,
+            recent_wait: Duration::ZERO,
+        }
     }
 }
 
@@ -145,6 +164,11 @@ pub(crate) fn join(base: &Url, location: &str) -> io::Result<Url> {
 fn invalid_url(text: &str, cause: url::ParseError) -> io::Error {
     let without_signature = text.split('?').next().unwrap_or_default();
     invalid(format!("{} is not a valid URL: {cause}", quoted(without_signature.as_bytes())))
+}
+
+/// Whether to go around any proxy. ureq's own reading of `NO_PROXY` has no networks and no ports.
+fn is_direct(url: &Url, no_proxy: Option<&NoProxy>) -> bool {
+    is_loopback(url) || no_proxy.is_some_and(|list| list.matches(url.as_str()))
 }
 
 fn is_loopback(url: &Url) -> bool {
@@ -192,7 +216,7 @@ mod tests {
                 }
             });
             let (client, _) = Client::new(&address, Duration::from_millis(200)).unwrap();
-            let reply = client.get(&parse(&format!("http://{address}/")).unwrap(), None);
+            let reply = client.get(&parse(&format!("http://{address}/")).unwrap(), &[].into());
             let outcome = reply.and_then(|mut reply| io::copy(&mut reply, &mut io::sink()));
             assert_eq!(outcome.unwrap_err().kind(), NETWORK);
         }
@@ -208,6 +232,18 @@ mod tests {
             assert!(!allowed(url, true), "{url}");
         }
         assert!(allowed("https://r.example/", false));
+    }
+
+    #[test]
+    fn no_proxy_has_networks_ports_and_subdomains() {
+        let list = NoProxy::from("192.0.2.0/24, r.example:5000,s.example,[2001:db8::1]:443");
+        let is_direct = |host| is_direct(&parse(&format!("https://{host}/")).unwrap(), Some(&list));
+        for host in ["192.0.2.9:1", "r.example:5000", "a.s.example", "[2001:db8::1]", "localhost"] {
+            assert!(is_direct(host), "{host}");
+        }
+        for host in ["198.51.100.9", "r.example", "as.example", "[2001:db8::1]:1"] {
+            assert!(!is_direct(host), "{host}");
+        }
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 pub(crate) mod auth;
 pub(crate) mod http;
+mod logins;
 mod reference;
 
 use std::fs::{self, File};
@@ -12,8 +13,10 @@ use std::time::Duration;
 use serde::Deserialize;
 use url::Url;
 
-use self::http::{Client, Response};
+use self::http::{Authorizations, Client, Response};
+use self::logins::{Found, Login};
 pub(crate) use self::reference::Reference;
+use self::reference::canonical_registry;
 use crate::error::{Context, NETWORK, invalid, quoted};
 use crate::source::check_unpacked;
 use crate::source::oci::{Blob, MAX_DOCUMENT, Manifest, Origin};
@@ -24,6 +27,8 @@ use crate::{Options, Phase, Progress};
 const RETRY_DELAYS_MS: [u64; 3] = [200, 800, 2000];
 /// For each step of a request, and for a pause that the registry asks for.
 const TIMEOUT: Duration = Duration::from_secs(30);
+/// How many servers on the way of one request may each ask for a login.
+const MAX_CHALLENGERS: usize = 3;
 
 /// A client that pulls one image from a registry.
 pub(crate) struct Registry<'a> {
@@ -31,7 +36,9 @@ pub(crate) struct Registry<'a> {
     options: &'a Options,
     client: Client,
     root: Url,
-    authorization: Option<String>,
+    authorizations: Authorizations,
+    /// The registry that last asked for a login, and the problems of the search for one.
+    last_search: Option<(String, Vec<String>)>,
     /// What the last refusal gave as `Retry-After`.
     pause: Duration,
 }
@@ -46,7 +53,8 @@ struct TokenResponse {
 impl<'a> Registry<'a> {
     pub(crate) fn connect(reference: &'a Reference, options: &'a Options) -> io::Result<Self> {
         let (client, root) = Client::new(&reference.registry, TIMEOUT)?;
-        Ok(Self { reference, options, client, root, authorization: None, pause: Duration::ZERO })
+        let (authorizations, pause) = (Authorizations::new(), Duration::ZERO);
+        Ok(Self { reference, options, client, root, authorizations, last_search: None, pause })
     }
 
     /// The image's manifest for this host.
@@ -133,35 +141,65 @@ impl<'a> Registry<'a> {
 
     fn get(&mut self, path: &str) -> io::Result<Response> {
         let url = http::join(&self.root, &format!("/v2/{}/{path}", self.reference.repository))?;
-        let mut response = self.client.get(&url, self.authorization.as_deref())?;
-        // This is the first request, or the token has expired.
-        if response.status == 401 && !response.challenges.is_empty() {
-            self.authorization = self.authenticate(&response.challenges)?;
-            response = self.client.get(&url, self.authorization.as_deref())?;
+        let mut challengers = Vec::new();
+        loop {
+            let response = self.client.get(&url, &self.authorizations)?;
+            // A server asks at the first request to it, and when its token has expired.
+            let server = response.url.origin();
+            let may_ask = !challengers.contains(&server) && challengers.len() < MAX_CHALLENGERS;
+            if response.status != 401 || response.challenges.is_empty() || !may_ask {
+                return self.require_success(response);
+            }
+            match self.authenticate(&response)? {
+                Some(header) => self.authorizations.insert(server.clone(), header),
+                None => self.authorizations.remove(&server),
+            };
+            challengers.push(server);
         }
-        self.require_success(response)
     }
 
-    /// The `Authorization` header that meets one of `challenges`.
-    fn authenticate(&mut self, challenges: &[String]) -> io::Result<Option<String>> {
-        let login = match self.options.docker_config.clone().or_else(auth::default_config) {
-            Some(config) => auth::basic(&config, &self.reference.registry)?,
-            None => None,
+    /// The registry and the repository that a URL is in. A redirect may have led to others than the
+    /// image's, which must not get its login.
+    fn place_of(&self, url: &Url) -> (String, String) {
+        let Reference { registry, repository, .. } = self.reference;
+        let is_own = url.origin() == self.root.origin();
+        let in_path = url.path().strip_prefix("/v2/").and_then(|it| it.rsplitn(3, '/').nth(2));
+        let registry = if is_own { registry.clone() } else { canonical_registry(url.authority()) };
+        (registry, in_path.unwrap_or(repository).into())
+    }
+
+    /// The `Authorization` header that meets one of the challenges of `refusal`.
+    fn authenticate(&mut self, refusal: &Response) -> io::Result<Option<String>> {
+        let (registry, repository) = self.place_of(&refusal.url);
+        let files = self.options.docker_config.clone();
+        let files = files.map_or_else(logins::default_files, |file| vec![file]);
+        let Found { login, problems } = logins::find(&files, &registry, &repository)?;
+        self.last_search = Some((registry, problems));
+        let bearer = refusal.challenges.iter().find_map(|header| auth::bearer_challenge(header));
+        let Some(bearer) = bearer else {
+            return Ok(if let Some(Login::Basic(header)) = login { Some(header) } else { None });
         };
-        let bearer = challenges.iter().find_map(|header| auth::bearer_challenge(header));
-        let Some(bearer) = bearer else { return Ok(login) };
 
         let realm =
             bearer.get("realm").ok_or_else(|| invalid("the registry names no token service"))?;
         let mut url = http::parse(realm)?;
-        let default_scope = format!("repository:{}:pull", self.reference.repository);
-        for scope in bearer.get("scope").unwrap_or(&default_scope).split(' ') {
-            url.query_pairs_mut().append_pair("scope", scope);
-        }
-        if let Some(service) = bearer.get("service") {
-            url.query_pairs_mut().append_pair("service", service);
-        }
-        let response = self.require_success(self.client.get(&url, login.as_deref())?)?;
+        let default_scope = format!("repository:{repository}:pull");
+        let scopes = bearer.get("scope").unwrap_or(&default_scope);
+        let service = bearer.get("service").map(|service| ("service", service.as_str()));
+        let response = if let Some(Login::IdentityToken(token)) = &login {
+            let mut form = vec![("grant_type", "refresh_token"), ("refresh_token", token)];
+            form.extend([("client_id", "calve"), ("scope", scopes)].into_iter().chain(service));
+            self.client.post(&url, &form)?
+        } else {
+            let scopes = scopes.split(' ').map(|scope| ("scope", scope));
+            url.query_pairs_mut().extend_pairs(scopes.chain(service));
+            let mut authorizations = Authorizations::new();
+            if let Some(Login::Basic(header)) = login {
+                authorizations.insert(url.origin(), header);
+            }
+            self.client.get(&url, &authorizations)?
+        };
+        let response = self.require_success(response)?;
         let reply =
             serde_json::from_slice::<TokenResponse>(&read_all(response, MAX_DOCUMENT)?).ok();
         let tokens = reply.into_iter().flat_map(|reply| [reply.token, reply.access_token]);
@@ -175,10 +213,14 @@ impl<'a> Registry<'a> {
         let (kind, remedy) = match response.status {
             200 => return Ok(response),
             401 | 403 => {
-                let registry = &self.reference.registry;
+                let (registry, problems) = match &self.last_search {
+                    Some((registry, problems)) => (registry, &problems[..]),
+                    None => (&self.reference.registry, &[][..]),
+                };
+                let problems = String::from_iter(problems.iter().map(|it| format!("; {it}")));
                 let remedy = format!(
-                    "; check the name, or put a login for {registry} under \"auths\" in Docker's \
-                     config.json (credential helpers are not run)"
+                    "{problems}; check the name, or log in to {registry} with Docker or Podman, or \
+                     under \"auths\" in Docker's config.json"
                 );
                 (ErrorKind::PermissionDenied, remedy)
             }

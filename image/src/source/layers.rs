@@ -1,7 +1,7 @@
 //! Images made of layers: OCI layouts and the archives of `docker save`.
 
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 
 use serde::Deserialize;
@@ -12,6 +12,9 @@ use crate::digest::Digest;
 use crate::error::{Context, invalid, quoted};
 use crate::stream::{decompress, read_all, tap};
 use crate::{Phase, Progress};
+
+/// More than any image has platforms. The configuration of each has to be read.
+const MAX_SAVED: usize = 64;
 
 /// Where the files of an image are.
 pub(crate) enum Files<'a> {
@@ -54,6 +57,37 @@ struct Saved {
     layers: Option<Vec<String>>,
 }
 
+/// The one image for this host. `docker save` lists each platform of an image as an image.
+fn choose_saved(mut saved: Vec<Saved>, files: &mut Files) -> io::Result<Saved> {
+    #[derive(Deserialize)]
+    struct Variant {
+        variant: Option<String>,
+    }
+    saved.sort_by(|one, other| one.config.cmp(&other.config));
+    saved.dedup_by(|one, other| one.config == other.config);
+    if saved.len() > MAX_SAVED {
+        return Err(several_images());
+    }
+    let (mut baseline, mut demanding, mut wrong_platform) = (Vec::new(), Vec::new(), None);
+    for image in saved {
+        let config = files.document(&image.config)?;
+        match ImageConfig::parse(&config) {
+            Err(error) if error.kind() == ErrorKind::NotFound => wrong_platform = Some(error),
+            Err(error) => return Err(error),
+            Ok(_) => match serde_json::from_slice::<Variant>(&config)?.variant.as_deref() {
+                None | Some("" | "v1" | "v8") => baseline.push(image),
+                Some(_) => demanding.push(image),
+            },
+        }
+    }
+    let mut usable = if baseline.is_empty() { demanding } else { baseline };
+    match (usable.pop(), wrong_platform) {
+        (Some(image), _) if usable.is_empty() => Ok(image),
+        (None, Some(error)) => Err(error),
+        _ => Err(several_images()),
+    }
+}
+
 struct Layer {
     path: String,
     digest: Digest,
@@ -80,12 +114,9 @@ impl Layers {
         if matches!(files, Files::Archive(_))
             && let Ok(list) = files.document("manifest.json")
             && let Ok(saved) = serde_json::from_slice::<Vec<Saved>>(&list)
-            && let Some(first) = saved.first()
+            && !saved.is_empty()
         {
-            if saved.iter().any(|other| other.config != first.config) {
-                return Err(several_images());
-            }
-            return Self::of_saved(first, files).map(Some);
+            return Self::of_saved(&choose_saved(saved, files)?, files).map(Some);
         }
         if files.open("oci-layout").is_err() {
             return Ok(None);

@@ -67,14 +67,19 @@ impl Builder {
             check_unpacked(unpacked, limit)
         });
         let mut reader = tar::Reader::new(&mut counted);
+        let mut has_entries = false;
         while let Some(mut entry) = reader.next_entry()? {
+            has_entries = true;
             let path = std::mem::take(&mut entry.path);
             self.add(&path, entry, &mut reader, role).with_context(|| quoted(&path))?;
         }
         if role == Role::Archive {
             reader.require_end_marker()?;
         }
-        io::copy(&mut counted, &mut io::sink())?;
+        // Any file that starts with zeros looks like an empty archive, however long it is.
+        if has_entries || role == Role::Layer {
+            io::copy(&mut counted, &mut io::sink())?;
+        }
         drop(counted);
         self.unpacked = unpacked;
         Ok(())

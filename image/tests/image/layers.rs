@@ -110,6 +110,37 @@ fn a_new_docker_archive_is_read() {
 }
 
 #[test]
+fn a_docker_archive_of_several_platforms_gives_this_hosts() {
+    let mut demanding: Value = serde_json::from_slice(&image_config(ARCHITECTURE, &[])).unwrap();
+    demanding["variant"] = "v3".into();
+    let [lower, upper] = layers();
+    let save = |configs: &[&str]| {
+        let entry = |config: &&str| json!({"Config": config, "Layers": if *config == "own" { vec!["1", "2"] } else { vec![] }});
+        Tar::new()
+            .file("1", &lower)
+            .file("2", &upper)
+            .file("own", image_config(ARCHITECTURE, &layers()))
+            .file("other", image_config(ARCHITECTURE, &[]))
+            .file("foreign", image_config("s390x", &[]))
+            .file("demanding", demanding.to_string())
+            .file("manifest.json", Value::from_iter(configs.iter().map(entry)).to_string())
+            .end()
+    };
+    let fixture = Fixture::new();
+    assert_merged(fixture.convert(&save(&["foreign", "demanding", "own", "own"])).unwrap());
+    assert_fails!(fixture.convert(&save(&["foreign"])), NotFound, "linux/s390x");
+    assert_fails!(fixture.convert(&save(&["own", "other"])), Invalid, "several images");
+}
+
+#[test]
+fn a_file_of_zeros_is_refused_without_being_read() {
+    let mut fixture = Fixture::new();
+    fixture.options.max_unpacked_bytes = 1 << 20;
+    fs::File::create(fixture.path("zeros")).unwrap().set_len(10 << 30).unwrap();
+    assert_fails!(fixture.rootfs("zeros"), Invalid, "holds no files");
+}
+
+#[test]
 fn unusable_layouts_are_refused() {
     let fixture = Fixture::new();
     let mut blobs = Blobs::default();

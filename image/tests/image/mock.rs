@@ -1,7 +1,10 @@
 //! Pulls from scripted servers on loopback: tokens, redirects and failures.
 
-use std::io::{BufRead, BufReader, Write};
+use std::collections::BTreeSet;
+use std::fs::{self, Permissions};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -15,6 +18,7 @@ struct Request {
     path: String,
     host: String,
     authorization: Option<String>,
+    body: String,
 }
 
 struct Mock {
@@ -30,11 +34,14 @@ impl Mock {
         let requests = mock.requests.clone();
         std::thread::spawn(move || {
             for mut stream in listener.incoming().map(Result::unwrap) {
-                let lines = BufReader::new(&stream).lines().map(Result::unwrap);
+                let mut reader = BufReader::new(&stream);
+                let lines = reader.by_ref().lines().map(Result::unwrap);
                 let lines: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
                 let header =
                     |name| lines.iter().find_map(|line| Some(line.strip_prefix(name)?.into()));
+                let len = header("content-length: ").map_or(0, |it: String| it.parse().unwrap());
                 let request = Request {
+                    body: io::read_to_string(reader.take(len)).unwrap(),
                     path: lines[0].split(' ').nth(1).unwrap().into(),
                     host: header("host: ").unwrap(),
                     authorization: header("authorization: "),
@@ -130,15 +137,72 @@ fn tokens_are_renewed_and_do_not_follow_redirects() {
     assert_eq!(leaked, [None, None, None, None]);
 }
 
+/// A registry that gives a token for a request that `admits`, and an image for that token.
+fn guarded(admits: impl Fn(&Request) -> bool + Send + 'static) -> Mock {
+    let serve = content();
+    Mock::start(move |request| match request.authorization.as_deref() {
+        _ if request.path.starts_with("/token") && admits(request) => {
+            reply(200, "", br#"{"access_token": "own"}"#)
+        }
+        Some("Bearer own") => serve(request),
+        _ => challenge(&request.host),
+    })
+}
+
 #[test]
-fn a_challenge_from_behind_a_redirect_is_not_answered() {
-    let storage = Mock::start(|request| challenge(&request.host));
-    let location = format!("Location: http://{}/blob", storage.address);
-    let registry = Mock::start(move |_| reply(307, &location, b""));
+fn a_registry_behind_a_redirect_gets_its_own_login_and_never_the_firsts() {
+    let second = guarded(|request| request.authorization.as_deref() == Some("Basic c2Vjb25k"));
+    let elsewhere = second.address.clone();
+    let first = Mock::start(move |request| match request.authorization {
+        Some(_) => reply(307, &format!("Location: http://{elsewhere}{}", request.path), b""),
+        None => reply(401, "WWW-Authenticate: Basic realm=\"first\"", b""),
+    });
     let fixture = Fixture::new();
-    log_in(&fixture, &registry);
-    assert_fails!(fixture.pull(&registry.image()), Denied, "401");
-    assert!(storage.requests().iter().all(|r| r.path == "/blob" && r.authorization.is_none()));
+    log_in(&fixture, &first);
+    assert_fails!(fixture.pull(&first.image()), Denied, &format!("log in to {}", second.address));
+    assert!(second.requests().iter().all(|request| request.authorization.is_none()));
+
+    let auths =
+        json!({&first.address: {"auth": "bG9naW4="}, &second.address: {"auth": "c2Vjb25k"}});
+    fixture.write("config.json", json!({"auths": auths}).to_string());
+    assert_eq!(Fs::checked(&fixture.pull(&first.image()).unwrap()).read("greeting"), b"hello");
+    let seen = |mock: &Mock| {
+        BTreeSet::from_iter(mock.requests().into_iter().filter_map(|it| it.authorization))
+    };
+    assert_eq!(seen(&first), ["Basic bG9naW4=".into()].into());
+    assert_eq!(seen(&second), ["Basic c2Vjb25k".into(), "Bearer own".into()].into());
+}
+
+#[test]
+fn a_credential_helper_gives_a_password_or_an_identity_token() {
+    let registry = guarded(|request| {
+        request.authorization.as_deref() == Some("Basic YTpi")
+            || request.body.starts_with("grant_type=refresh_token&refresh_token=b&")
+    });
+    for user in ["a", "<token>"] {
+        let fixture = Fixture::new();
+        fixture.write("config.json", "\u{feff}{\"credsStore\": \"calve-test\"}\r\n");
+        assert_fails!(fixture.pull(&registry.image()), Denied, "docker-credential-calve-test");
+        let script = format!(
+            "#!/bin/sh\nread -r server; [ \"$1 $server\" = 'get {}' ] && echo '{}'",
+            registry.address,
+            json!({"Username": user, "Secret": "b"})
+        );
+        let helper = fixture.write("bin/docker-credential-calve-test", script);
+        fs::set_permissions(helper, Permissions::from_mode(0o755)).unwrap();
+        run(fixture.child(&registry.image()).env("PATH", fixture.path("bin")));
+        assert_eq!(
+            Fs::checked(&fixture.pull(&registry.image()).unwrap()).read("greeting"),
+            b"hello"
+        );
+    }
+}
+
+#[test]
+fn a_public_image_needs_no_helper_that_works() {
+    let (fixture, registry) = (Fixture::new(), guarded(|_| true));
+    fixture.write("config.json", r#"{"credsStore": "calve-test-absent"}"#);
+    assert_eq!(Fs::checked(&fixture.pull(&registry.image()).unwrap()).read("greeting"), b"hello");
 }
 
 #[test]

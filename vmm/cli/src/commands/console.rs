@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use calve_devices::virtio::VsockConnector;
 use calve_supervisor::{ConsoleJail, GdbSocket};
 use calve_vm::{BootConfig, Exit, Host, Machine, Resource, Source, VmConfig};
@@ -117,5 +117,8 @@ fn conclude(machine: Machine, exit: Option<Exit>, tail: Tail) -> Result<u8> {
 }
 
 fn open(what: &str, path: &Path) -> Result<File> {
+    // Opening a FIFO would wait for a writer.
+    let is_special = path.metadata().is_ok_and(|stat| !stat.is_file());
+    ensure!(!is_special, "the {what} {path:?} is not a regular file");
     File::open(path).with_context(|| format!("cannot open the {what} {path:?}"))
 }
