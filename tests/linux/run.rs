@@ -4,7 +4,7 @@ use std::io::Write;
 
 use calve_tests::command::Outcome;
 use calve_tests::initramfs::Initramfs;
-use calve_tests::linux::kernel;
+use calve_tests::linux::{COMMAND_LINE, Shell, kernel, small_kernel};
 use calve_tests::prelude::*;
 
 /// The whole script is in the pipe, and the pipe closed, before the kernel starts.
@@ -52,5 +52,19 @@ fn a_panic_ends_the_process() -> Result<()> {
     // This kernel's pvpanic driver is a module, so only the reset that follows shows the panic.
     assert_mentions(&outcome.stderr, &["Kernel panic", "the guest panicked"]);
     assert_eq!(outcome.code, Some(122), "{outcome:?}");
+    Ok(())
+}
+
+#[test]
+fn a_kernel_that_reads_no_acpi_finds_all_its_vcpus() -> Result<()> {
+    require!(StandardKvm, SmallKernel);
+    let scratch = Scratch::new()?;
+    let initrd = scratch.file("initrd", Initramfs::busybox()?.into_bytes())?;
+    let args = format!("{COMMAND_LINE} acpi=off");
+    let source =
+        json!({"kernel_image_path": small_kernel()?, "initrd_path": initrd, "boot_args": args});
+    let mut vm = scratch.vmm()?;
+    vm.boot_linux(source, 2)?;
+    assert_eq!(vm.sh("test ! -e /sys/firmware/acpi && nproc")?, "2");
     Ok(())
 }

@@ -16,6 +16,22 @@ fn json_of(workspace: &Workspace, script: &str) -> Result<Value> {
 }
 
 #[test]
+fn the_guest_sees_the_hosts_brand_string_and_first_level_caches() -> Result<()> {
+    require!(Kvm);
+    let scratch = Scratch::new()?;
+    let mut vm = scratch.boot_probe(1, 32)?;
+    for leaf in 0x8000_0002..=0x8000_0005 {
+        #[allow(unsafe_code, unused_unsafe)]
+        // SAFETY: Every x86-64 CPU has the instruction and these leaves.
+        let host = unsafe { std::arch::x86_64::__cpuid(leaf) };
+        for (register, value) in [host.eax, host.ebx, host.ecx, host.edx].into_iter().enumerate() {
+            assert_eq!(vm.ask(&format!("cpuid {leaf} 0 {register}"))?, u64::from(value));
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn a_baseline_is_all_that_the_guest_sees_and_that_its_snapshot_needs() -> Result<()> {
     require!(Kvm, Root);
     let workspace = Workspace::with_probe()?;

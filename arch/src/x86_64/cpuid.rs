@@ -30,6 +30,14 @@ pub(super) fn registers_mut(entry: &mut kvm_cpuid_entry2) -> [&mut u32; 4] {
     [&mut entry.eax, &mut entry.ebx, &mut entry.ecx, &mut entry.edx]
 }
 
+/// The registers of one of the host's own leaves.
+#[allow(unsafe_code, unused_unsafe)]
+pub(super) fn of_host(leaf: u32) -> [u32; 4] {
+    // SAFETY: Every x86-64 CPU has the instruction, which takes any leaf.
+    let leaf = unsafe { std::arch::x86_64::__cpuid(leaf) };
+    [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx]
+}
+
 /// Whether KVM would let the guest run guests. It ignores the subleaf for these bits.
 pub(super) fn allows_nesting(entry: &kvm_cpuid_entry2) -> bool {
     const VMX: u32 = 1 << 5;

@@ -21,6 +21,7 @@ const fn query<T>(number: u32) -> u64 {
 
 pub(super) const CLEAR_DIRTY_LOG: u64 = query::<kvm_clear_dirty_log>(0xc0);
 pub(super) const PRE_FAULT_MEMORY: u64 = query::<kvm_pre_fault_memory>(0xd5);
+pub(super) const REINJECT_CONTROL: u64 = plain(0x71);
 pub(super) const IOEVENTFD: u64 = set::<kvm_ioeventfd>(0x79);
 pub(super) const SET_DEVICE_ATTR: u64 = set::<kvm_device_attr>(0xe1);
 pub(super) const GET_DEVICE_ATTR: u64 = set::<kvm_device_attr>(0xe2);
@@ -79,4 +80,5 @@ pub const KVM_IOCTLS: &[u64] = &[
     IOEVENTFD,
     SET_DEVICE_ATTR,
     GET_DEVICE_ATTR,
+    REINJECT_CONTROL,
 ];

@@ -15,6 +15,7 @@ mod ioctls;
 mod kvm;
 mod mapped;
 mod msr;
+mod pit;
 mod platform;
 mod saved;
 mod signals;

@@ -19,7 +19,7 @@ use super::firmware::{MappedRom, Rom};
 use super::kvm::{check_addressable, create_vm};
 use super::saved::{SavedChipset, SavedVm};
 use super::vcpu::{SavedVcpu, Vcpu};
-use super::{acpi, boot, cpu};
+use super::{acpi, boot, cpu, pit};
 use crate::error::{During, Result};
 use crate::{Boot, Start};
 
@@ -81,7 +81,14 @@ impl Vm {
             }
         };
         log::trace!("vCPUs ready");
-        Ok((Arc::new(vm), vcpus))
+        let vm = Arc::new(vm);
+        // The vendor is known without an instruction that may trap.
+        if vm.cpu.needs.vendor() == "AuthenticAMD" && pit::host_has_avic() {
+            // No start waits for this, and its failure costs only speed.
+            let vm = vm.clone();
+            let _ = std::thread::Builder::new().spawn(move || pit::stop_reinjecting(&vm.fd));
+        }
+        Ok((vm, vcpus))
     }
 
     /// Turns off what a guest should not have, where this KVM supports that.

@@ -3,6 +3,7 @@
 mod entry;
 mod info;
 mod kernel;
+mod mp_table;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -44,6 +45,7 @@ pub(super) fn load(board: &Board, memory: &GuestMemoryMmap, boot: &Boot<'_>) -> 
     let initrd = boot.initrd.map(|file| load_initrd(memory, file, free)).transpose()?;
 
     write_low(memory, ACPI_TABLES, &acpi::tables(board, boot));
+    write_low(memory, mp_table::ADDRESS, &mp_table::table(board));
     // Linux may reboot by jumping to the firmware: `mov al, 0xfe; out port, al; hlt`.
     write_low(memory, RESET_VECTOR, &[0xb0, 0xfe, 0xe6, board.keyboard_port as u8 + 4, 0xf4]);
     let info = match kernel.entry {

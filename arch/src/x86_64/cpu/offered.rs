@@ -5,7 +5,7 @@ use kvm_ioctls::{Cap, Kvm};
 
 use super::CpuFeatures;
 use crate::error::{During, Result};
-use crate::x86_64::cpuid::{find, registers_mut};
+use crate::x86_64::cpuid::{find, of_host, registers, registers_mut};
 
 /// Features whose state a snapshot does not hold. Only `KVM_GET_ONE_REG` gives the pointer of a
 /// shadow stack.
@@ -16,7 +16,17 @@ pub(super) fn offered(kvm: &Kvm) -> Result<Vec<kvm_cpuid_entry2>> {
     let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).during("read KVM's CPUID")?;
     let mut table = supported.as_slice().to_vec();
     make_usable(&mut table, kvm.check_extension(Cap::TscDeadlineTimer));
+    describe_host(&mut table);
     Ok(table)
+}
+
+/// KVM leaves the brand string to the VMM and, before Linux 6.6, AMD's first-level caches too.
+fn describe_host(table: &mut [kvm_cpuid_entry2]) {
+    for entry in table {
+        if (0x8000_0002..=0x8000_0005).contains(&entry.function) && registers(entry) == [0; 4] {
+            [entry.eax, entry.ebx, entry.ecx, entry.edx] = of_host(entry.function);
+        }
+    }
 }
 
 pub(super) fn make_usable(table: &mut [kvm_cpuid_entry2], has_tsc_deadline: bool) {
