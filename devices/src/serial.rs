@@ -117,7 +117,8 @@ pub struct Serial {
     uart: Mutex<Uart>,
     input: Mutex<Input>,
     output: Output,
-    has_space: EventFd,
+    /// Wakes the event loop, for space in the FIFO or a backlog of output.
+    has_work: EventFd,
 }
 
 impl Serial {
@@ -161,7 +162,7 @@ impl Serial {
                 rules,
                 saved.map(|saved| saved.unsent.clone()).unwrap_or_default(),
             ),
-            has_space: EventFd::new().map_err(|cause| Error::creating(NAME, cause))?,
+            has_work: EventFd::new().map_err(|cause| Error::creating(NAME, cause))?,
         })
     }
 
@@ -172,7 +173,9 @@ impl Serial {
 
     /// Puts bytes on the line, whatever the state of the registers.
     pub(crate) fn send(&self, bytes: &[u8]) {
-        self.output.send(bytes);
+        if self.output.send(bytes) {
+            self.has_work.set();
+        }
     }
 
     fn receive(&self, ops: &mut EventOps<'_>) {
@@ -189,7 +192,7 @@ impl Serial {
     fn signal_space(&self, uart: &mut Uart) {
         if uart.is_full && uart.fifo_space() == FIFO_SIZE {
             uart.is_full = false;
-            self.has_space.set();
+            self.has_work.set();
         }
     }
 }
@@ -210,7 +213,7 @@ impl Device for Serial {
         // The output may block, and the event loop must not wait for that.
         drop(uart);
         if !sent.is_empty() {
-            self.output.send(&sent);
+            self.send(&sent);
         }
         None
     }
@@ -235,20 +238,22 @@ impl Device for Serial {
     }
 
     fn finish_writes(&self) {
-        self.output.send(&[]);
+        self.send(&[]);
     }
 
     fn watch(&self, ops: &mut EventOps<'_>) {
-        if let Err(error) = ops.add(Events::new(&self.has_space.as_fd(), EventSet::IN)) {
+        if let Err(error) = ops.add(Events::new(&self.has_work.as_fd(), EventSet::IN)) {
             log::error!("the console's input will stall: {error}");
         }
         self.receive(ops);
+        self.output.flush(ops);
     }
 
     fn serve(&self, events: Events, ops: &mut EventOps<'_>) {
-        if events.fd() == self.has_space.as_fd().as_raw_fd() {
-            self.has_space.take();
+        if events.fd() == self.has_work.as_fd().as_raw_fd() {
+            self.has_work.take();
         }
         self.receive(ops);
+        self.output.flush(ops);
     }
 }

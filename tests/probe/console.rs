@@ -10,7 +10,7 @@ use calve_tests::state_file::backdate;
 #[test]
 fn output_goes_on_with_no_gap_in_a_clone_of_a_guest_whose_reader_had_stalled() -> Result<()> {
     require!(Kvm);
-    // More than a pipe holds, so the parent cannot finish.
+    // More than a pipe holds, so a part is still in the parent.
     const LINES: u32 = 14_000;
     let scratch = Scratch::new()?;
     let mut vm = scratch.boot_probe(1, 32)?;
@@ -83,6 +83,25 @@ fn input_stays_with_the_sender_while_the_guest_does_not_read() -> Result<()> {
     let waiting = rustix::io::ioctl_fionread(&input)?;
     assert!(waiting >= 4096 - 64, "the VMM took more than a FIFO holds, leaving {waiting}");
     Ok(())
+}
+
+#[test]
+fn a_guest_runs_on_while_nobody_reads_its_console_and_a_late_reader_misses_nothing() -> Result<()> {
+    require!(Kvm);
+    // More than a pipe holds.
+    const LINES: u32 = 14_000;
+    let scratch = Scratch::new()?;
+    let mut unread = scratch.boot_probe(1, 32)?;
+    unread.probe().send(&format!("count {LINES}\npoweroff"))?;
+    let mut late = scratch.boot_probe(1, 32)?;
+    late.probe().send(&format!("count {LINES}"))?;
+    assert_eq!(unread.wait(TIMEOUT)?.code(), Some(0));
+    Process::of(late.pid()).await_idle()?;
+    for line in 0..LINES {
+        assert_eq!(late.probe().read_line()?, line.to_string());
+    }
+    assert_eq!(late.answer()?, u64::from(LINES));
+    Process::of(late.pid()).await_idle()
 }
 
 #[test]

@@ -35,6 +35,7 @@ impl Serial {
         };
         console.rules = OutputRules {
             never_waits: self.serial_out_path.is_some(),
+            keeps_backlog: self.serial_out_path.is_none(),
             limit: self.rate_limiter.as_ref().and_then(Bucket::config),
         };
         Ok(console)

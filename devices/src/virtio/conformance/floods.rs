@@ -35,7 +35,7 @@ fn console_output_that_nobody_reads_is_dropped_and_not_kept() {
     for limit in [None, Some(TokenBucket::new(1000, Duration::from_secs(3600)))] {
         let (output, mut reader) = UnixStream::pair().unwrap();
         output.set_nonblocking(true).unwrap();
-        let rules = OutputRules { never_waits: true, limit };
+        let rules = OutputRules { never_waits: true, keeps_backlog: false, limit };
         let serial = Serial::new(Box::new(|| {}), None, Some(output.into()), rules, None).unwrap();
         let flood = || (0..LEN / 4096).for_each(|_| _ = serial.write(0, &[b'x'; 4096]));
         assert!(heap::growth_in(flood) <= 16 << 10);

@@ -109,7 +109,7 @@ impl Board {
         let (line, console) = UnixStream::pair()?;
         [&line, &console].into_iter().try_for_each(|end| end.set_nonblocking(true))?;
         let (input, output) = (Some(line.try_clone()?.into()), Some(line.into()));
-        let rules = OutputRules { never_waits: true, limit: None };
+        let rules = OutputRules { never_waits: true, ..OutputRules::default() };
         let serial = Arc::new(Serial::new(Box::new(|| {}), input, output, rules, serial.as_ref())?);
         let keyboard = Arc::new(Keyboard::new(Box::new(|| {}), keyboard.as_ref()));
         let devices: [(u8, u64, Arc<dyn Device>); 8] = [
