@@ -14,6 +14,7 @@ use crate::header::{BackingName, inspect};
 use crate::immutable::Builder;
 use crate::layer::{Source, Stack};
 use crate::layout::cluster_pieces;
+use crate::sys::Copying;
 use crate::{Disk, LayerId, POISONED};
 
 /// A capture in progress, from [`Disk::begin_capture`].
@@ -27,6 +28,8 @@ pub struct Capture {
     /// How many of the disk's immutable layers the parent already shows.
     shared_layers: usize,
     is_increment: bool,
+    /// What changes after the first pass is not on disk yet, and the guest may be paused for it.
+    copying: Copying,
 }
 
 impl Disk {
@@ -41,7 +44,15 @@ impl Disk {
         let builder = Builder::new(dest, self.size())?;
         self.dirty.start(self.size())?;
         let (disk, parent) = (Arc::clone(self), chain.base_id);
-        Ok(Capture { disk, builder, backing_name, parent, shared_layers: 1, is_increment: false })
+        Ok(Capture {
+            disk,
+            builder,
+            backing_name,
+            parent,
+            shared_layers: 1,
+            is_increment: false,
+            copying: Copying::MayShare,
+        })
     }
 
     /// Like [`Self::begin_capture`], for a layer over `parent`. That must be one of the disk's own
@@ -82,8 +93,9 @@ impl Capture {
     /// If a pass fails, its ranges are left for the next.
     pub fn copy_changes(&mut self) -> Result<u64> {
         let changed = self.disk.dirty.take();
-        self.copy(&changed)
-            .inspect_err(|_| changed.into_iter().for_each(|range| self.disk.dirty.record(range)))
+        let copied = self.copy(&changed);
+        self.copying = Copying::Buffered;
+        copied.inspect_err(|_| changed.into_iter().for_each(|range| self.disk.dirty.record(range)))
     }
 
     /// Copies what has changed since the last pass, and completes the layer.
@@ -104,7 +116,7 @@ impl Capture {
     }
 
     fn copy(&mut self, ranges: &[Range<u64>]) -> Result<u64> {
-        let Self { disk, builder, shared_layers, .. } = self;
+        let Self { disk, builder, shared_layers, copying, .. } = self;
         let chain = disk.require_chain("captured")?;
         let above_parent = Stack { lower: &chain.lower[*shared_layers..], ..chain.stack() };
         let mut copied = 0;
@@ -121,7 +133,7 @@ impl Capture {
                         let from = offset + (piece.start - extent.start);
                         let (to, len) = (builder.add_data(&piece)?, piece.end - piece.start);
                         copied += len;
-                        file.copy(from, builder.file(), to, len)
+                        file.copy_by(*copying, from, (builder.file(), to), len)
                     })
                 }
             })?;

@@ -82,10 +82,21 @@ impl DataFile {
 
     /// Copies `len` bytes at `from` to `dest` at `to`.
     pub(crate) fn copy(&self, from: u64, dest: &File, to: u64, len: u64) -> Result<()> {
+        self.copy_by(sys::Copying::MayShare, from, (dest, to), len)
+    }
+
+    /// The same, in a chosen way.
+    pub(crate) fn copy_by(
+        &self,
+        copying: sys::Copying,
+        from: u64,
+        to: (&File, u64),
+        len: u64,
+    ) -> Result<()> {
         if let Some(supplier) = &self.supplier {
             supplier.wait_for(from..from + len);
         }
-        sys::copy(&self.file, from, dest, to, len)
+        sys::copy((&self.file, from), to, len, copying)
     }
 
     pub(crate) fn write(

@@ -5,7 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use rustix::fs::{SeekFrom, seek};
+use rustix::fs::{SeekFrom, copy_file_range, seek};
 
 use crate::memory::{MappedBuffer, PAGE_SIZE, is_zero, runs_of};
 
@@ -72,6 +72,24 @@ pub fn copy(from: &File, to: &File) -> io::Result<()> {
 /// Like [`copy`], but with reflinks the two files share their blocks until one is written.
 pub fn reflink_or_copy(from: &File, to: &File) -> io::Result<()> {
     rustix::fs::ioctl_ficlone(to, from).or_else(|_| copy(from, to))
+}
+
+/// Like [`reflink_or_copy`], with only the calls that a VMM's seccomp filter allows.
+pub(crate) fn copy_in_kernel(from: &File, to: &File) -> io::Result<()> {
+    let len = from.metadata()?.len();
+    to.set_len(len)?;
+    let copied = for_each_data(from, 0..len, |data| {
+        let (mut read, mut written) = (data.start, data.start);
+        while read < data.end {
+            let left = (data.end - read) as usize;
+            if copy_file_range(from, Some(&mut read), to, Some(&mut written), left)? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        }
+        Ok(())
+    });
+    // File systems refuse it in many ways. A real fault shows again in the plain copy.
+    copied.or_else(|_| copy(from, to))
 }
 
 /// Writes to a hole, and leaves out the pages of zeros.

@@ -230,5 +230,5 @@ fn copy_old_memory(old: &Path, new: &File, pages: u64) -> io::Result<()> {
     };
     // It may have been copied out of a snapshot directory, with its trailer.
     let lens = [offset_of(pages), offset_of(pages) + TRAILER_LEN as u64];
-    if lens.contains(&old.metadata()?.len()) { sparse::copy(&old, new) } else { Ok(()) }
+    if lens.contains(&old.metadata()?.len()) { sparse::copy_in_kernel(&old, new) } else { Ok(()) }
 }

@@ -142,10 +142,23 @@ fn fallocate(file: &File, mode: FallocateFlags, range: &Range<u64>) -> Result<bo
     }
 }
 
-/// Copies within the kernel where it can, which shares the blocks on a file system with reflinks.
-pub(crate) fn copy(source: &File, mut from: u64, dest: &File, mut to: u64, len: u64) -> Result<()> {
+/// How [`copy`] moves its bytes.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Copying {
+    /// Within the kernel where it can, which shares the blocks on a file system with reflinks.
+    MayShare,
+    /// Through the page cache. To share blocks, XFS and Btrfs first wait until they are on disk.
+    Buffered,
+}
+
+pub(crate) fn copy(
+    (source, mut from): (&File, u64),
+    (dest, mut to): (&File, u64),
+    len: u64,
+    copying: Copying,
+) -> Result<()> {
     let end = from + len;
-    while from < end {
+    while from < end && copying == Copying::MayShare {
         let left = (end - from) as usize;
         let copy =
             || rustix::fs::copy_file_range(source, Some(&mut from), dest, Some(&mut to), left);

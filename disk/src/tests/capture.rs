@@ -129,6 +129,26 @@ fn a_pass_copies_only_what_changed() {
 }
 
 #[test]
+fn only_the_first_pass_asks_the_file_system_to_share_blocks() {
+    let rng = &mut Rng::with_seed(8);
+    let (directory, mut model, disk) = setup(rng);
+    let mut capture = begin(&directory, &disk);
+    for is_first in [true, false] {
+        model.exercise(rng, &disk, 30);
+        let has_asked = Rc::new(Cell::new(false));
+        let flag = has_asked.clone();
+        let note = move |call| {
+            flag.set(flag.get() || call == Call::CopyRange);
+            Ok(())
+        };
+        assert!(hook::with(note, || capture.copy_changes()).unwrap() > 0);
+        assert_eq!(has_asked.get(), is_first);
+    }
+    capture.finish().unwrap();
+    assert_captured(&directory, &model);
+}
+
+#[test]
 fn a_failed_pass_loses_nothing() {
     let rng = &mut Rng::with_seed(3);
     let (directory, mut model, disk) = setup(rng);

@@ -2,6 +2,7 @@
 
 mod huge_pages;
 
+use std::fs::File;
 use std::io::IoSliceMut;
 
 use calve_snapshot::memory::{HUGE_PAGE_PAGES, Image, Pages, WorkingSet, chunks, offset_of};
@@ -109,13 +110,37 @@ fn is_cached(working_set: &WorkingSet, image: &Image, pages: u64) -> bool {
     let samples = working_set.used.iter().step_by(step);
     for run in samples.filter(|run| (1..=pages).contains(&run.end)) {
         for (page, file) in image.pieces(run.end - 1..run.end) {
-            let (file, offset) = (&image.files()[file], offset_of(page.start));
-            let read =
-                preadv2(file, &mut [IoSliceMut::new(&mut [0])], offset, ReadWriteFlags::NOWAIT);
-            if read == Err(Errno::AGAIN) {
+            if !is_page_cached(&image.files()[file], offset_of(page.start)) {
                 return false;
             }
         }
     }
     true
+}
+
+fn is_page_cached(file: &File, offset: u64) -> bool {
+    match preadv2(file, &mut [IoSliceMut::new(&mut [0])], offset, ReadWriteFlags::NOWAIT) {
+        Err(Errno::AGAIN) => false,
+        // overlayfs, NFS and FUSE cannot tell. Nor can tmpfs, which has nothing to read ahead.
+        Err(Errno::OPNOTSUPP) => {
+            rustix::fs::fstatfs(file).is_ok_and(|stat| stat.f_type == libc::TMPFS_MAGIC)
+        }
+        _ => true,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn a_file_system_that_cannot_tell_what_is_cached_is_read_ahead_unless_it_is_in_ram() {
+        assert!(!is_page_cached(&File::open("/proc/self/cmdline").unwrap(), 0));
+        let memfd = rustix::fs::memfd_create("page", rustix::fs::MemfdFlags::CLOEXEC);
+        let mut in_ram = File::from(memfd.unwrap());
+        in_ram.write_all(b"x").unwrap();
+        assert!(is_page_cached(&in_ram, 0));
+    }
 }
