@@ -36,23 +36,38 @@ pub fn parse_rate(text: &str) -> Result<u64, String> {
         .ok_or_else(|| "expected bytes a second with a unit, such as 500K, 50M or 1G".into())
 }
 
-/// Parses `500ms`, `30s`, `1.5m`, `2h` or `1d`. A bare number is seconds.
+/// Parses `500ms`, `30s`, `1.5m`, `2h`, `1d` or a sum such as `1h30m`. A bare number is seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    let (number, unit) = split_unit(text);
-    let seconds_in_unit = match unit.as_str() {
-        "ms" => Some(0.001),
-        "" | "s" | "sec" => Some(1.0),
-        "m" | "min" => Some(60.0),
-        "h" => Some(3600.0),
-        "d" => Some(86_400.0),
-        _ => None,
+    let seconds = match split_unit(text) {
+        (number, unit) if unit.is_empty() => number,
+        _ => seconds_in_terms(text.trim()),
     };
-    let duration = number
-        .zip(seconds_in_unit)
-        .and_then(|(number, unit)| Duration::try_from_secs_f64(number * unit).ok());
-    duration
+    seconds
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
         .filter(|duration| !duration.is_zero())
-        .ok_or_else(|| "expected a time above zero, such as 500ms, 30s, 5m or 2h".into())
+        .ok_or_else(|| "expected a time above zero, such as 500ms, 30s, 5m or 1h30m".into())
+}
+
+/// Each term needs a unit, since `1h30` could mean seconds or minutes.
+fn seconds_in_terms(mut text: &str) -> Option<f64> {
+    let mut seconds = 0.0;
+    while !text.is_empty() {
+        let unit_start = text.find(|c: char| c.is_ascii_alphabetic())?;
+        let unit_len = text[unit_start..].bytes().take_while(u8::is_ascii_alphabetic).count();
+        let (term, rest) = text.split_at(unit_start + unit_len);
+        let (number, unit) = split_unit(term);
+        let seconds_in_unit = match unit.as_str() {
+            "ms" => 0.001,
+            "s" | "sec" => 1.0,
+            "m" | "min" => 60.0,
+            "h" => 3600.0,
+            "d" => 86_400.0,
+            _ => return None,
+        };
+        seconds += number? * seconds_in_unit;
+        text = rest;
+    }
+    Some(seconds)
 }
 
 fn split_unit(text: &str) -> (Option<f64>, String) {
@@ -68,10 +83,10 @@ mod tests {
 
     #[test]
     fn durations_have_units() {
-        for text in ["90", "90s", "1.5m", "1.5 min", "90000ms", "0.025H"] {
+        for text in ["90", "90s", "1.5m", "1.5 min", "90000ms", "0.025H", "1m30s", "0h 1min 30s"] {
             assert_eq!(parse_duration(text), Ok(Duration::from_secs(90)), "{text}");
         }
-        for text in ["", "0", "-1s", "1y", "1m30s", "99999999999999999999999d"] {
+        for text in ["", "0", "-1s", "1y", "1m30", "1m-1s", "1ms s", "99999999999999999999999d"] {
             assert!(parse_duration(text).is_err(), "{text}");
         }
     }
