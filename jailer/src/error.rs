@@ -106,9 +106,6 @@ pub enum UsageError {
     /// A flag cannot take this value.
     #[error("{flag} takes {expected}, not {value:?}")]
     Invalid { flag: &'static str, expected: &'static str, value: OsString },
-    /// `--uid` or `--gid` is 0.
-    #[error("{flag} 0 is root, which a jail cannot confine; choose an unprivileged id")]
-    Root { flag: &'static str },
 }
 
 /// The result of a step of confinement.

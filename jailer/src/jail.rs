@@ -61,15 +61,20 @@ pub fn restrict_supervisor() -> Result<()> {
 impl Jail {
     /// Enters the jail permanently. The process must have one thread; later ones inherit all of it.
     pub fn enter(&self) -> Result<()> {
-        self.enter_with(false)
+        self.enter_with(false, None)
     }
 
     /// The same, for a process that goes on making TCP connections.
     pub fn enter_with_tcp(&self) -> Result<()> {
-        self.enter_with(true)
+        self.enter_with(true, None)
     }
 
-    fn enter_with(&self, may_connect: bool) -> Result<()> {
+    /// The same, and the process reaches and creates files with this uid and gid.
+    pub(crate) fn enter_with_file_ids(&self, file_ids: Option<(u32, u32)>) -> Result<()> {
+        self.enter_with(false, file_ids)
+    }
+
+    fn enter_with(&self, may_connect: bool, file_ids: Option<(u32, u32)>) -> Result<()> {
         self.change_root()?;
         // A core dump would hold the guest's RAM. Linux ignores a limit of 0 if it pipes dumps to a
         // program, but takes 1 to mean none at all. This fails only under a hard limit of 0.
@@ -78,7 +83,7 @@ impl Jail {
             process::setrlimit(resource, Rlimit { current: Some(limit), maximum: Some(limit) })
                 .during(|| format!("set the resource limit {resource:?} to {limit}"))?;
         }
-        self.drop_privileges()?;
+        self.drop_privileges(file_ids)?;
         landlock::restrict(matches!(self.root, Root::Directory(_)), may_connect)
     }
 
@@ -104,7 +109,7 @@ impl Jail {
         Ok(())
     }
 
-    fn drop_privileges(&self) -> Result<()> {
+    fn drop_privileges(&self, file_ids: Option<(u32, u32)>) -> Result<()> {
         for bit in 0..u64::BITS {
             let capability = CapabilitySet::from_bits_retain(1 << bit);
             match thread::remove_capability_from_bounding_set(capability) {
@@ -113,12 +118,18 @@ impl Jail {
                 result => result.during(|| "empty the capability bounding set")?,
             }
         }
+        if file_ids.is_some() {
+            thread::set_keep_capabilities(true).during(|| "keep capabilities for a moment")?;
+        }
         if let Some((uid, gid)) = self.ids {
             let (user, group) = (Uid::from_raw(uid), Gid::from_raw(gid));
             thread::set_thread_groups(&[])
                 .and_then(|()| thread::set_thread_res_gid(group, group, group))
                 .and_then(|()| thread::set_thread_res_uid(user, user, user))
                 .during(|| format!("become uid {uid} and gid {gid}"))?;
+        }
+        if let Some(ids) = file_ids {
+            set_file_ids(ids).during(|| "set the ids for access to files")?;
         }
         let none = CapabilitySet::empty();
         thread::set_capabilities(
@@ -128,6 +139,20 @@ impl Jail {
         .and_then(|()| thread::set_no_new_privs(true))
         .during(|| "drop all capabilities")
     }
+}
+
+/// Any change of the other ids resets these, so they come last.
+#[allow(unsafe_code)]
+fn set_file_ids((uid, gid): (u32, u32)) -> rustix::io::Result<()> {
+    let held = thread::capabilities(None)?;
+    thread::set_capabilities(None, CapabilitySets { effective: held.permitted, ..held })?;
+    // SAFETY: Neither call takes a pointer. Each returns the old id, and so is made twice.
+    let set = || unsafe { (libc::setfsuid(uid) as u32, libc::setfsgid(gid) as u32) };
+    set();
+    if set() != (uid, gid) {
+        return Err(rustix::io::Errno::PERM);
+    }
+    thread::set_keep_capabilities(false)
 }
 
 #[allow(unsafe_code)]

@@ -14,7 +14,10 @@ use crate::error::{During, Result};
 use crate::jail::{Jail, Root};
 use crate::options::Options;
 use crate::process::fork;
-use crate::trust;
+use crate::{taps, trust};
+
+/// The VMM's uid or gid in place of 0. It is below those of sandboxes, and above those of users.
+const STAND_IN_FOR_ROOT: u32 = 0x7000_0000;
 
 /// Which process [`launch`] has returned in.
 #[derive(Debug)]
@@ -34,6 +37,8 @@ pub enum Launched {
 #[derive(Debug)]
 pub struct PreparedJail {
     jail: Jail,
+    /// The ids that were asked for, if the VMM has them only for its access to files.
+    file_ids: Option<(u32, u32)>,
     /// The pipe on which the parent, if there is one, waits for the VMM to start.
     status_pipe: Option<PipeWriter>,
     /// `/dev/null`, for a daemon's standard streams.
@@ -43,7 +48,7 @@ pub struct PreparedJail {
 impl PreparedJail {
     /// Enters the jail.
     pub fn enter(&self) -> Result<()> {
-        self.jail.enter()
+        self.jail.enter_with_file_ids(self.file_ids)
     }
 
     /// Redirects the standard streams to `/dev/null`, if the VMM is a daemon.
@@ -90,8 +95,15 @@ pub fn launch(options: &Options) -> Result<Launched> {
         written.during(|| format!("write the pid file in {root:?}"))
     };
     let mut cgroups = prepare_cgroups(options)?;
+    let asked = (options.uid, options.gid);
+    let ids = <(u32, u32)>::from(
+        [asked.0, asked.1].map(|id| if id == 0 { STAND_IN_FOR_ROOT } else { id }),
+    );
     if let Some(path) = &options.netns {
         join_network(path).during(|| format!("join the network namespace {path:?}"))?;
+        if options.uid == 0 {
+            taps::give_to(ids).during(|| format!("give the VMM root's taps in {path:?}"))?;
+        }
     }
 
     let mut status_pipe = None;
@@ -118,12 +130,9 @@ pub fn launch(options: &Options) -> Result<Launched> {
         let opened = File::options().read(true).write(true).open("/dev/null");
         dev_null = Some(opened.during(|| "open /dev/null for --daemonize")?);
     }
-    let jail = Jail {
-        root: Root::Directory(root),
-        ids: Some((options.uid, options.gid)),
-        limits: options.limits.clone(),
-    };
-    Ok(Launched::Vmm(PreparedJail { jail, status_pipe, dev_null }))
+    let jail = Jail { root: Root::Directory(root), ids: Some(ids), limits: options.limits.clone() };
+    let file_ids = (ids != asked).then_some(asked);
+    Ok(Launched::Vmm(PreparedJail { jail, file_ids, status_pipe, dev_null }))
 }
 
 /// Reads what the child's [`StartupReporter`] sends.

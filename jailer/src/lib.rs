@@ -20,6 +20,7 @@ mod launch;
 mod options;
 mod process;
 pub mod seccomp;
+mod taps;
 mod trust;
 
 pub use cgroup::{Cgroup, CgroupVersion};

@@ -30,6 +30,8 @@ Options:
 ";
 
 const DEFAULT_OPEN_FILES: u64 = 2048;
+/// To the kernel the largest id means "leave it as it is".
+const NO_ID: u32 = u32::MAX;
 
 type Parsed<T> = std::result::Result<T, UsageError>;
 
@@ -66,8 +68,8 @@ impl Options {
             id: String::new(),
             vmm_args: parts.next().unwrap_or_default().into(),
             exec_file: PathBuf::new(),
-            uid: 0,
-            gid: 0,
+            uid: NO_ID,
+            gid: NO_ID,
             base: "/srv/jailer".into(),
             netns: None,
             new_pid_ns: false,
@@ -81,8 +83,8 @@ impl Options {
             match arg {
                 Long("id") => options.id = parse_id(parser.value()?)?,
                 Long("exec-file") => options.exec_file = parser.value()?.into(),
-                Long("uid") => options.uid = parse_unprivileged_id("--uid", parser.value()?)?,
-                Long("gid") => options.gid = parse_unprivileged_id("--gid", parser.value()?)?,
+                Long("uid") => options.uid = parse_uid_or_gid("--uid", parser.value()?)?,
+                Long("gid") => options.gid = parse_uid_or_gid("--gid", parser.value()?)?,
                 Long("chroot-base-dir") => options.base = parser.value()?.into(),
                 Long("netns") => options.netns = Some(parser.value()?.into()),
                 Long("new-pid-ns") => options.new_pid_ns = true,
@@ -106,8 +108,8 @@ impl Options {
         let required = [
             ("--id", self.id.is_empty()),
             ("--exec-file", self.exec_file.file_name().is_none()),
-            ("--uid", self.uid == 0),
-            ("--gid", self.gid == 0),
+            ("--uid", self.uid == NO_ID),
+            ("--gid", self.gid == NO_ID),
         ];
         for (flag, is_missing) in required {
             if is_missing {
@@ -141,12 +143,10 @@ fn parse_id(value: OsString) -> Parsed<String> {
     }
 }
 
-fn parse_unprivileged_id(flag: &'static str, value: OsString) -> Parsed<u32> {
+fn parse_uid_or_gid(flag: &'static str, value: OsString) -> Parsed<u32> {
     match value.to_str().and_then(|text| text.parse().ok()) {
-        Some(0) => Err(UsageError::Root { flag }),
-        // To the kernel the largest id means "leave it as it is".
-        Some(id) if id != u32::MAX => Ok(id),
-        _ => invalid(flag, "1 to 4294967294", value),
+        Some(id) if id != NO_ID => Ok(id),
+        _ => invalid(flag, "0 to 4294967294", value),
     }
 }
 
@@ -265,14 +265,6 @@ mod tests {
             }
         }
         assert!(check_id("a".repeat(64)).is_ok());
-    }
-
-    #[test]
-    fn root_cannot_be_the_jails_user_or_group() {
-        for flag in ["--uid", "--gid"] {
-            let error = usage_error(&format!("{REQUIRED} {flag} 0"));
-            assert!(matches!(error, UsageError::Root { flag: named } if named == flag));
-        }
     }
 
     #[test]

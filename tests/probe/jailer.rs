@@ -37,6 +37,52 @@ fn a_jailed_vmm_boots_and_snapshots_by_paths_in_its_root() -> Result<()> {
     Ok(())
 }
 
+/// Kata asks for uid 0, and gives the jail files and a tap that only root may use.
+#[test]
+fn a_jail_for_root_has_roots_files_and_taps_and_neither_its_uid_nor_its_capabilities() -> Result<()>
+{
+    require!(Kvm, Root);
+    let (scratch, namespace) = (Scratch::new()?, calve_harness::Namespace::new()?);
+    for (name, owner) in [("own", 0), ("other", 54321)] {
+        let line = format!("tuntap add {name} mode tap user {owner} group {owner}");
+        namespace.enter(|| Command::new("ip").args(line.split(' ')).exits_with(0))?;
+    }
+    let mut jail = scratch.jail().with(["--daemonize", "--netns"]).with([namespace.path()]);
+    (jail.uid, jail.gid) = (0, 0);
+    let config = json!({
+        "boot-source": {"kernel_image_path": jail.link(&scratch.probe_kernel()?)?},
+        "machine-config": {"vcpu_count": 1, "mem_size_mib": 32},
+        "drives": [{"drive_id": "pool", "path_on_host": "/pool", "is_root_device": false}],
+        "network-interfaces": [{"iface_id": "eth0", "host_dev_name": "own"}],
+        "vsock": {"guest_cid": 3, "uds_path": "/kata.hvsock"},
+    });
+    for (name, content) in
+        [("config", config.to_string()), ("pool", "".into()), ("disk", "".into())]
+    {
+        fs::write(jail.root().join(name), content)?;
+        set_mode(jail.root().join(name), 0o600)?;
+    }
+    let mut vm = Vm::spawn(jail.command().args(["--config-file", "/config"]), jail.socket())?;
+    let vmm = jail.adopt(&mut vm)?;
+    vm.patch("/drives/pool", json!({"drive_id": "pool", "path_on_host": "/disk"}))?;
+    assert_eq!(vm.get("/")?["state"], "Running");
+    for thread in vmm.threads()? {
+        for field in ["Uid", "Gid"] {
+            let ids = thread.status(field)?;
+            assert_eq!(
+                Vec::from_iter(ids.split_whitespace()),
+                [&["1879048192"; 3][..], &["0"]].concat()
+            );
+        }
+        for field in ["CapEff", "CapPrm", "CapBnd"] {
+            assert_eq!(thread.status(field)?, "0".repeat(16));
+        }
+    }
+    let taps = namespace.enter(|| Command::new("ip").args(["-details", "link"]).exits_with(0))?;
+    assert_mentions(&taps.stdout, &["user 54321 group 54321", "user 1879048192 group 1879048192"]);
+    Ok(())
+}
+
 #[test]
 fn the_layout_follows_the_name_of_the_exec_file() -> Result<()> {
     require!(Kvm, Root);
@@ -189,8 +235,6 @@ fn resource_limits_hold_and_a_snapshot_that_meets_one_fails_cleanly() -> Result<
 fn bad_flags_are_refused_before_anything_is_made() -> Result<()> {
     let scratch = Scratch::new()?;
     for flags in [
-        ["--uid", "0"],
-        ["--gid", "0"],
         ["--uid", "4294967295"],
         ["--uid", "4294967296"],
         ["--gid", "-1"],
