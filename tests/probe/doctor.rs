@@ -7,15 +7,31 @@ use calve_tests::command::as_nobody;
 use calve_tests::mounts::with_own_mounts;
 use calve_tests::needs::is_pvm;
 use calve_tests::prelude::*;
+use calve_tests::workspace::Workspace;
 use rustix::mount::MountFlags;
 
 #[test]
 fn it_covers_each_topic_and_knows_the_backend() -> Result<()> {
     require!(Kvm);
-    let report = calve().arg("doctor").exits_with(0)?.stdout;
-    assert_mentions(&report, &["KVM", "backend", "namespaces", "cgroups"]);
+    let report =
+        Workspace::new()?.sh("install -D /dev/null home/kernels/small/bzImage; calve doctor")?;
+    assert_mentions(&report, &["KVM", "backend", "small/bzImage", "namespaces", "cgroups"]);
     assert_eq!(report.contains("PVM"), is_pvm(), "{report}");
     Ok(())
+}
+
+#[test]
+fn a_host_without_a_guest_kernel_gets_the_remedy() -> Result<()> {
+    require!(Kvm, Root);
+    let workspace = Workspace::new()?;
+    with_own_mounts(|mounts| {
+        for directory in ["/boot", "/lib/modules"].map(Path::new).iter().filter(|it| it.exists()) {
+            mounts.tmpfs(directory, 1, MountFlags::empty())?;
+        }
+        let report = workspace.exits_with(1, "XDG_CACHE_HOME=$PWD calve doctor")?.stdout;
+        assert_mentions(&report, &["FAILED   kernel", "tools/kernel/build"]);
+        Ok(())
+    })
 }
 
 #[test]

@@ -38,7 +38,7 @@ impl Boot {
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Self> {
         // The kernel first: its absence should not be reported only after a long download.
-        let kernel = find_kernel(builder, home)?;
+        let kernel = builder.kernel.clone().map_or_else(|| home.default_kernel(), Ok)?;
         let mut boot = Self {
             kernel: open("kernel", &kernel)?,
             initramfs: None,
@@ -116,24 +116,28 @@ impl Boot {
     }
 }
 
-fn find_kernel(builder: &Builder, home: &Home) -> Result<PathBuf> {
-    if let Some(kernel) = &builder.kernel {
-        return Ok(kernel.clone());
+impl Home {
+    /// The kernel that a sandbox boots unless it is given one: calve's small one, or else the host's.
+    pub fn default_kernel(&self) -> Result<PathBuf> {
+        let caches = [Some(self.cache.clone()), user_cache()].into_iter().flatten();
+        let release = rustix::system::uname().release().to_string_lossy().into_owned();
+        let host = [format!("/boot/vmlinuz-{release}"), format!("/lib/modules/{release}/vmlinuz")];
+        let mut candidates =
+            caches.map(|cache| cache.join("kernels/small/bzImage")).chain(host.map(PathBuf::from));
+        candidates.find(|path| File::open(path).is_ok()).ok_or_else(|| {
+            Error::Config(format!(
+                "there is no kernel to boot: calve's small one is not built, and \
+                 /boot/vmlinuz-{release} cannot be read. Give one with --kernel, such as your \
+                 distribution's, or build the small one with tools/kernel/build in calve's source"
+            ))
+        })
     }
-    let caches = [Some(home.cache.clone()), user_cache()].into_iter().flatten();
-    let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    let host = [format!("/boot/vmlinuz-{release}"), format!("/lib/modules/{release}/vmlinuz")];
-    let mut candidates =
-        caches.map(|cache| cache.join("kernels/small/bzImage")).chain(host.map(PathBuf::from));
-    candidates.find(|path| File::open(path).is_ok()).ok_or_else(|| {
-        Error::Config(format!(
-            "there is no kernel to boot: calve's small one is not built, and \
-             /boot/vmlinuz-{release} cannot be read. Give one with --kernel, such as your \
-             distribution's, or build the small one with tools/kernel/build in calve's source"
-        ))
-    })
 }
 
 fn open(what: &str, path: &Path) -> Result<Fd> {
+    // Opening a FIFO would wait for a writer.
+    if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
+        return Err(Error::Config(format!("the {what} {path:?} is not a regular file")));
+    }
     File::open(path).map(Fd::new).during(|| format!("open the {what} {path:?}"))
 }
