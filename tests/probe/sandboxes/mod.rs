@@ -18,6 +18,7 @@ mod races;
 mod rules;
 mod secrets;
 mod settings;
+mod spellings;
 mod teardown;
 mod tmpfs;
 mod usage;

@@ -99,6 +99,7 @@ pub(crate) struct SandboxFlags {
     #[arg(short, long, help_heading = help::CONNECTIONS, value_name = "[ADDRESS:]PORT:GUEST_PORT")]
     publish: Vec<String>,
     /// Mount the host directory HOST at the path GUEST, read-only with :ro
+    #[arg(short = 'v', alias = "volume")]
     #[arg(long, help_heading = help::CONNECTIONS, value_name = "HOST:GUEST[:ro]")]
     share: Vec<OsString>,
     #[command(flatten)]
@@ -163,7 +164,7 @@ impl SandboxFlags {
             builder = builder.publish(host, guest_port);
         }
         for share in &self.share {
-            builder = crate::share::apply(builder, &numbered(share, clone))?;
+            builder = crate::share::apply(builder, share, clone)?;
         }
         if let Some(kind) = self.net {
             builder = builder.network(kind.into());

@@ -48,6 +48,28 @@ impl StatusFlag {
     }
 }
 
+/// Whether the command gets this process's standard input.
+#[derive(clap::Args)]
+#[command(next_help_heading = crate::help::COMMAND)]
+pub(crate) struct InputFlags {
+    /// Pass on your standard input, which is the default
+    #[arg(short, long)]
+    interactive: bool,
+    /// Give the command no input, and leave yours unread
+    #[arg(short, long, conflicts_with = "interactive")]
+    no_stdin: bool,
+}
+
+impl InputFlags {
+    pub(crate) fn apply(&self) -> Result<()> {
+        if self.no_stdin {
+            let null = File::open("/dev/null").context("cannot open /dev/null")?;
+            rustix::stdio::dup2_stdin(null).context("cannot replace the standard input")?;
+        }
+        Ok(())
+    }
+}
+
 /// When a command gets SIGTERM, and how much later SIGKILL.
 #[derive(Clone, Copy)]
 pub(crate) struct TimeLimit {

@@ -14,6 +14,7 @@
 mod commands;
 mod debug_flags;
 mod describe;
+mod docker;
 mod environment;
 mod flags;
 mod foreground;

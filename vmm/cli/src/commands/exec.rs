@@ -6,7 +6,7 @@ use anyhow::Result;
 use calve_sandbox::Command;
 
 use crate::flags::CommandFlags;
-use crate::foreground::{self, StatusFlag};
+use crate::foreground::{self, InputFlags, StatusFlag};
 use crate::status;
 
 /// Run a command in a running sandbox
@@ -39,6 +39,8 @@ pub(super) struct Args {
     #[command(flatten)]
     command: CommandFlags,
     #[command(flatten)]
+    input: InputFlags,
+    #[command(flatten)]
     status: StatusFlag,
 }
 
@@ -47,6 +49,7 @@ pub(super) fn run(args: &Args) -> Result<u8> {
 }
 
 fn exec(args: &Args) -> Result<u8> {
+    args.input.apply()?;
     let sandbox = super::open_sandbox(&args.name)?;
     let mut command = sandbox.command(&args.argv[0]);
     command.args(&args.argv[1..]);

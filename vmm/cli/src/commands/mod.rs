@@ -138,7 +138,7 @@ pub(crate) fn run() -> u8 {
     let matches = Command::command().try_get_matches().or_else(|_| parser().try_get_matches());
     let command = match matches.and_then(|mut it| Command::from_arg_matches_mut(&mut it)) {
         Ok(command) => command,
-        Err(error) => return explain_usage(&error),
+        Err(error) => return explain_usage(&crate::docker::with_tip(error)),
     };
     let runs_command = matches!(command, Command::Run(_) | Command::Exec(_));
     let removes_sandbox = match &command {

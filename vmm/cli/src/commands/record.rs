@@ -46,7 +46,7 @@ pub(super) fn run(args: &Args) -> Result<u8> {
         Builder::from_snapshot(&args.snapshot).program(OWN_PROGRAM).without_prefetch();
     builder = args.job.apply(&args.argv, args.input.as_deref(), builder);
     for text in &args.share {
-        builder = share::apply(builder, text)?;
+        builder = share::apply(builder, text, None)?;
     }
     if let Some(input) = &args.input {
         builder = builder.input(input);

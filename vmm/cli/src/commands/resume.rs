@@ -71,7 +71,7 @@ pub(super) fn run(args: &Args) -> Result<u8> {
     }
     builder = args.secrets.apply(builder)?;
     for text in &args.share {
-        builder = share::apply(builder, text)?;
+        builder = share::apply(builder, text, None)?;
     }
     if let Some(ttl) = args.ttl {
         builder = builder.time_to_live(ttl);

@@ -19,6 +19,9 @@ pub(super) struct Args {
     /// Remove every sandbox that `calve ps` lists
     #[arg(long, conflicts_with = "names")]
     all: bool,
+    /// Succeed even if a sandbox does not exist
+    #[arg(short, long)]
+    force: bool,
     /// Also wait until the host has freed all that removed sandboxes held, such as their open files
     #[arg(long)]
     wait: bool,
@@ -40,7 +43,7 @@ pub(super) fn run(args: &Args) -> Result<u8> {
         };
         match removed {
             Ok(()) => {}
-            Err(calve_sandbox::Error::NotFound(_)) if args.all => {}
+            Err(calve_sandbox::Error::NotFound(_)) if args.all || args.force => {}
             Err(error) => {
                 report(error);
                 status = status::OWN_FAILURE;

@@ -9,7 +9,7 @@ use calve_vm::MAX_VCPUS;
 use crate::commands::console_devices::DeviceArgs;
 use crate::commands::cpu::parse_baseline;
 use crate::flags::{CommandFlags, SandboxFlags};
-use crate::foreground::StatusFlag;
+use crate::foreground::{InputFlags, StatusFlag};
 use crate::help;
 use calve_store::units;
 
@@ -65,7 +65,7 @@ pub(crate) struct Args {
 
     /// The guest's RAM, such as 512M or 2G
     #[arg(long, help_heading = help::MACHINE, value_name = "SIZE", default_value = "512M")]
-    #[arg(value_parser = units::parse_mib)]
+    #[arg(short, alias = "memory", value_parser = units::parse_mib)]
     pub(crate) mem: u64,
     /// How much the guest can write to its root disk, besides its image [default: 8G]
     #[arg(long, help_heading = help::MACHINE, value_name = "SIZE", value_parser = units::parse_mib)]
@@ -86,9 +86,14 @@ pub(crate) struct Args {
     #[command(flatten)]
     pub(crate) command: CommandFlags,
     #[command(flatten)]
+    pub(crate) input: InputFlags,
+    #[command(flatten)]
     pub(crate) status: StatusFlag,
     #[command(flatten)]
     pub(crate) sandbox: SandboxFlags,
+    /// Remove the sandbox when its command ends, which is the default
+    #[arg(long, help_heading = help::SANDBOX)]
+    pub(crate) rm: bool,
     /// Show the guest kernel's messages on standard error
     #[arg(long, help_heading = help::DEBUGGING, conflicts_with = "detach")]
     pub(crate) console: bool,

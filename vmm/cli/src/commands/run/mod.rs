@@ -18,6 +18,11 @@ pub(super) fn run(args: &Args) -> Result<u8> {
 }
 
 fn boot(args: &Args) -> Result<u8> {
+    ensure!(
+        !(args.rm && args.sandbox.detach),
+        "a detached sandbox outlives its command, so it takes no --rm; use --ttl or `calve rm`"
+    );
+    args.input.apply()?;
     let asks_for_sandbox =
         !(args.argv.is_empty() && args.command.is_empty() && args.sandbox.is_empty())
             || args.tty
@@ -36,6 +41,9 @@ fn boot(args: &Args) -> Result<u8> {
             Builder::from_kernel(kernel)
         }
         (.., Some(kernel)) => return console::run(args, kernel),
+        (None, None, None) if !args.argv.is_empty() => {
+            bail!("give --rootfs, --image or --kernel, as in `calve run --image NAME -- COMMAND`")
+        }
         (None, None, None) => {
             bail!("give --rootfs, --image, --kernel or --firmware; see `calve run --help`")
         }
