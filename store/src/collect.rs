@@ -20,7 +20,7 @@ use crate::hash::Hash;
 use crate::keys::{self, ChunkKey};
 use crate::location::{CHUNKS, Root};
 use crate::objects::{Listed, Moved, is_partial};
-use crate::{Error, Result, Store, names, parallel};
+use crate::{Error, Name, Result, Store, names, parallel};
 
 /// How to collect.
 #[derive(Clone, Copy, Debug)]
@@ -52,17 +52,30 @@ struct Needed {
     chunks: HashSet<Hash>,
 }
 
+/// A chunk under one prefix.
+#[derive(Clone)]
+struct Chunk {
+    prefix: String,
+    hash: Hash,
+}
+
+impl Chunk {
+    fn usual_key(&self) -> String {
+        self.prefix.clone() + &keys::usual_key(&self.hash)
+    }
+}
+
 #[derive(Default)]
 struct Plan {
     /// Each chunk with the key that it was set aside under.
-    bring_back: Vec<(Hash, String)>,
+    bring_back: Vec<(Chunk, String)>,
     delete: Vec<String>,
-    set_aside: Vec<Hash>,
+    set_aside: Vec<Chunk>,
     totals: Collected,
 }
 
-/// Collects the bucket or the directory of `store`. It changes nothing unless it can read every
-/// name and manifest.
+/// Collects the directory of `store`, or its prefix and all below that. A chunk stays if any name
+/// there needs it. Nothing changes unless every name and manifest can be read.
 pub fn collect(store: &Store, collection: Collection) -> Result<Collected> {
     collect_at(store, collection, &SystemTime::now)
 }
@@ -78,17 +91,26 @@ pub(crate) fn collect_at(
         grace.is_none_or(|grace| start.duration_since(time).is_ok_and(|age| age > grace))
     };
     let (mut needed, mut plan) = (Needed::default(), Plan::default());
-    plan.totals.names = needed.add_names(store)?;
+    let (all_names, chunk_prefixes) = names::names_and_chunk_prefixes(store)?;
+    plan.totals.names = all_names.len() as u64;
+    needed.add(store, all_names)?;
 
-    let mut prefixes = Vec::from_iter((0..=u8::MAX).map(|byte| format!("{CHUNKS}/{byte:02x}/")));
-    let is_directory = matches!(store.location().root, Root::Directory(_));
-    prefixes.extend(is_directory.then(String::new));
+    // Each prefix of names, with a part of its keys.
+    let mut parts = Vec::new();
+    if let Root::Directory(_) = store.location().root {
+        parts.extend((0..=u8::MAX).map(|byte| ("", format!("{CHUNKS}/{byte:02x}/"))));
+        parts.push(("", String::new()));
+    }
+    for prefix in &chunk_prefixes {
+        let below = store.list(&format!("{prefix}{CHUNKS}/"), drop)?;
+        parts.extend(below.into_iter().map(|part| (prefix.as_str(), part)));
+    }
     let plan = Mutex::new(plan);
-    parallel::for_each(&prefixes, |prefix| {
+    parallel::for_each(&parts, |(prefix, part)| {
         let mut objects = Vec::new();
-        store.list(prefix, |object| objects.push(object))?;
+        store.list(part, |object| objects.push(object))?;
         let mut plan = plan.lock().expect("no thread panics while it holds the lock");
-        plan.add(objects, &needed.chunks, grace.is_some(), &is_old);
+        plan.add(prefix, objects, &needed.chunks, grace.is_some(), &is_old);
         Ok(())
     })?;
     let plan = plan.into_inner().expect("no thread panics while it holds the lock");
@@ -97,33 +119,34 @@ pub(crate) fn collect_at(
     }
 
     // This order matters: the key that a chunk is brought back from may be among those to delete.
-    parallel::for_each(&plan.bring_back, |(hash, key)| bring_back(store, hash, key))?;
+    parallel::for_each(&plan.bring_back, |(chunk, key)| bring_back(store, chunk, key))?;
     parallel::for_each(&plan.delete, |key| store.retry(|| store.objects.remove(key)))?;
     let set_aside = Mutex::new(Vec::new());
-    parallel::for_each(&plan.set_aside, |hash| {
-        let (usual, unused) = (keys::usual_key(hash), keys::new_unused_key(hash, now()));
+    parallel::for_each(&plan.set_aside, |chunk| {
+        let usual = chunk.usual_key();
+        let unused = chunk.prefix.clone() + &keys::new_unused_key(&chunk.hash, now());
         if store.retry(|| store.objects.move_or_copy(&usual, &unused))? == Moved::Copied {
             store.retry(|| store.objects.remove(&usual))?;
         }
         let mut set_aside = set_aside.lock().expect("no thread panics while it holds the lock");
-        set_aside.push((hash.clone(), unused));
+        set_aside.push((chunk.clone(), unused));
         Ok(())
     })?;
 
     // calve 0.1 does not look for a chunk that is set aside, so return those of the newest names.
     let mut set_aside = set_aside.into_inner().expect("no thread panics while it holds the lock");
     if !set_aside.is_empty() {
-        needed.add_names(store)?;
-        set_aside.retain(|(hash, _)| needed.chunks.contains(hash));
-        parallel::for_each(&set_aside, |(hash, key)| bring_back(store, hash, key))?;
+        needed.add(store, names::names(store)?)?;
+        set_aside.retain(|(chunk, _)| needed.chunks.contains(&chunk.hash));
+        parallel::for_each(&set_aside, |(chunk, key)| bring_back(store, chunk, key))?;
     }
     Ok(plan.totals)
 }
 
 /// In a bucket the key that it was set aside under stays, until it is old. The collection that made
 /// that may be just about to remove the usual key.
-fn bring_back(store: &Store, hash: &Hash, key: &str) -> Result<()> {
-    match store.retry(|| store.objects.move_or_copy(key, &keys::usual_key(hash)))? {
+fn bring_back(store: &Store, chunk: &Chunk, key: &str) -> Result<()> {
+    match store.retry(|| store.objects.move_or_copy(key, &chunk.usual_key()))? {
         Moved::Renamed | Moved::Copied => Ok(()),
         Moved::Missing => {
             Err(store.with_location(Error::other(format!("{key} cannot be brought back"))))
@@ -132,10 +155,8 @@ fn bring_back(store: &Store, hash: &Hash, key: &str) -> Result<()> {
 }
 
 impl Needed {
-    /// Adds what the names need at present, and returns how many there are.
-    fn add_names(&mut self, store: &Store) -> Result<u64> {
-        let mut count = 0;
-        for name in names::names(store)? {
+    fn add(&mut self, store: &Store, names: Vec<Name>) -> Result<()> {
+        for name in names {
             let unknown = |error: Error| {
                 let url = name.location.to_string();
                 let message = format!("cannot tell which chunks {url:?} needs: {error}");
@@ -143,20 +164,21 @@ impl Needed {
             };
             let hash = name.manifest.map_err(unknown)?;
             if !self.manifests.contains(&hash) {
-                let (manifest, _) = store.manifest(&hash).map_err(unknown)?;
+                let (manifest, _) =
+                    store.manifest_under(name.location.prefix(), &hash).map_err(unknown)?;
                 self.chunks.extend(manifest.pieces().map(|piece| piece.hash).chain([hash.clone()]));
                 self.manifests.insert(hash);
             }
-            count += 1;
         }
-        Ok(count)
+        Ok(())
     }
 }
 
 impl Plan {
-    /// Decides on the objects under one prefix, which has all the keys of its chunks.
+    /// Decides on some objects under `prefix`, which include all the keys of their chunks.
     fn add(
         &mut self,
+        prefix: &str,
         objects: Vec<Listed>,
         needed: &HashSet<Hash>,
         has_grace: bool,
@@ -164,7 +186,8 @@ impl Plan {
     ) {
         let mut chunks = HashMap::<Hash, Vec<(Option<SystemTime>, Listed)>>::new();
         for object in objects {
-            if let Some(ChunkKey { hash, unused_since }) = ChunkKey::parse(&object.key) {
+            let key = object.key.strip_prefix(prefix).and_then(ChunkKey::parse);
+            if let Some(ChunkKey { hash, unused_since }) = key {
                 chunks.entry(hash).or_default().push((unused_since, object));
             } else if is_partial(&object.key) && is_old(object.modified) {
                 self.totals.deleted_bytes += object.bytes;
@@ -175,13 +198,14 @@ impl Plan {
             // The usual key comes first, if it exists.
             copies.sort_by_key(|(unused_since, _)| *unused_since);
             let is_needed = needed.contains(&hash);
+            let chunk = Chunk { prefix: prefix.into(), hash };
             for (index, (unused_since, Listed { key, bytes, modified })) in
                 copies.into_iter().enumerate()
             {
                 let can_go = unused_since.map_or(!has_grace, is_old);
                 let total = if is_needed && index == 0 {
                     if unused_since.is_some() {
-                        self.bring_back.push((hash.clone(), key.clone()));
+                        self.bring_back.push((chunk.clone(), key.clone()));
                         self.delete.extend(can_go.then_some(key));
                     }
                     &mut self.totals.used_bytes
@@ -191,7 +215,7 @@ impl Plan {
                 } else {
                     // A young chunk is probably that of a push that is under way.
                     if unused_since.is_none() && is_old(modified) {
-                        self.set_aside.push(hash.clone());
+                        self.set_aside.push(chunk.clone());
                     }
                     &mut self.totals.waiting_bytes
                 };

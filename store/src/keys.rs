@@ -1,4 +1,5 @@
-//! The keys of chunks, and of those that a collection has set aside as unused.
+//! The keys of chunks, and of those that a collection has set aside as unused. In a bucket, each
+//! follows the prefix of the names that share it.
 
 use std::time::{Duration, SystemTime};
 

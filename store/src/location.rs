@@ -21,7 +21,7 @@ pub struct Location {
     pub(crate) name: String,
 }
 
-/// A bucket or a directory. The snapshots in it share their chunks.
+/// A bucket or a directory.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Root {
     Bucket(String),
@@ -36,22 +36,35 @@ impl Location {
         })
     }
 
-    /// A whole store, `s3://BUCKET` or `file:///DIRECTORY`, to list or collect. It has no name.
+    /// A whole store to list or collect: `s3://BUCKET`, `s3://BUCKET/PREFIX` or
+    /// `file:///DIRECTORY`. Its name is only the prefix.
     pub fn of_store(text: &str) -> Result<Self> {
-        let root = match text.split_once("://") {
-            Some(("s3", bucket)) if is_bucket(bucket.trim_end_matches('/')) => {
-                Root::Bucket(bucket.trim_end_matches('/').into())
-            }
-            Some(("file", path)) if path.starts_with('/') => {
-                Root::Directory(format!("{}/", path.trim_end_matches('/')).into())
-            }
-            _ => {
-                return Err(Error::invalid_input(format!(
-                    "{text:?} is neither s3://BUCKET nor file:///DIRECTORY"
-                )));
-            }
+        let malformed = || {
+            Error::invalid_input(format!(
+                "{text:?} is neither s3://BUCKET nor s3://BUCKET/PREFIX nor file:///DIRECTORY"
+            ))
         };
-        Ok(Self { root, name: String::new() })
+        let (root, name) = match text.split_once("://") {
+            Some(("s3", rest)) => match rest.trim_end_matches('/').split_once('/') {
+                None if is_bucket(rest.trim_end_matches('/')) => {
+                    (Root::Bucket(rest.trim_end_matches('/').into()), String::new())
+                }
+                Some((bucket, prefix)) if is_bucket(bucket) && is_name(prefix) => {
+                    (Root::Bucket(bucket.into()), format!("{prefix}/"))
+                }
+                _ => return Err(malformed()),
+            },
+            Some(("file", path)) if path.starts_with('/') => {
+                (Root::Directory(format!("{}/", path.trim_end_matches('/')).into()), String::new())
+            }
+            _ => return Err(malformed()),
+        };
+        Ok(Self { root, name })
+    }
+
+    /// The name up to and with its last `/`. The names with one prefix share the chunks under it.
+    pub(crate) fn prefix(&self) -> &str {
+        self.name.rfind('/').map_or("", |end| &self.name[..=end])
     }
 
     /// The name within its store.

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::time::SystemTime;
 
 use crate::hash::Hash;
-use crate::location::{self, Root};
+use crate::location::{self, CHUNKS, Root};
 use crate::manifest::Head;
 use crate::objects::{Listed, is_partial};
 use crate::{Error, Location, Result, Store, parallel};
@@ -27,10 +27,15 @@ impl Name {
     }
 }
 
-/// Every name in the bucket or the directory of `store`, in order. Other objects are left out.
+/// Every name under the prefix or in the directory of `store`, in order. Other objects are left out.
 pub fn names(store: &Store) -> Result<Vec<Name>> {
-    let names = Mutex::new(Vec::new());
-    let mut prefixes = vec![String::new()];
+    Ok(names_and_chunk_prefixes(store)?.0)
+}
+
+/// The names, and each prefix in a bucket that has chunks of its own.
+pub(crate) fn names_and_chunk_prefixes(store: &Store) -> Result<(Vec<Name>, Vec<String>)> {
+    let (names, mut with_chunks) = (Mutex::new(Vec::new()), Vec::new());
+    let mut prefixes = vec![store.location().prefix().to_owned()];
     while let Some(prefix) = prefixes.pop() {
         let mut candidates = Vec::new();
         let below = store.list(&prefix, |object| {
@@ -40,6 +45,9 @@ pub fn names(store: &Store) -> Result<Vec<Name>> {
         })?;
         // A directory below a directory store is a store of its own.
         if let Root::Bucket(_) = store.location().root {
+            if below.contains(&format!("{prefix}{CHUNKS}/")) {
+                with_chunks.push(prefix);
+            }
             let holds_names = |it: &String| it.strip_suffix('/').is_some_and(location::is_name);
             prefixes.extend(below.into_iter().filter(holds_names));
         }
@@ -54,7 +62,7 @@ pub fn names(store: &Store) -> Result<Vec<Name>> {
     }
     let mut names = names.into_inner().expect("no thread panics while it holds the lock");
     names.sort_by(|one, other| one.location.name.cmp(&other.location.name));
-    Ok(names)
+    Ok((names, with_chunks))
 }
 
 /// Removes the name of `store`, if that is a snapshot's. Its chunks stay.

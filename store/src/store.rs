@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::io::ErrorKind;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -24,6 +25,8 @@ pub struct Store {
     location: Location,
     pub(crate) objects: Box<dyn Objects>,
     timeout: Duration,
+    /// Whether the last chunk was found at the bucket's root, and not under its name's prefix.
+    reads_from_root: AtomicBool,
 }
 
 impl Store {
@@ -35,7 +38,7 @@ impl Store {
     /// A request that keeps failing is retried for `timeout`.
     pub(crate) fn open(location: Location, timeout: Duration) -> Result<Self> {
         let objects = objects::open(&location, timeout)?;
-        Ok(Self { objects, location, timeout })
+        Ok(Self { objects, location, timeout, reads_from_root: false.into() })
     }
 
     pub(crate) fn location(&self) -> &Location {
@@ -63,7 +66,12 @@ impl Store {
 
     /// The manifest, and its text.
     pub(crate) fn manifest(&self, hash: &Hash) -> Result<(Manifest, Vec<u8>)> {
-        let json = self.chunk(hash, manifest::MAX_LEN)?;
+        self.manifest_under(self.location.prefix(), hash)
+    }
+
+    /// The same, for a name with this prefix.
+    pub(crate) fn manifest_under(&self, prefix: &str, hash: &Hash) -> Result<(Manifest, Vec<u8>)> {
+        let json = self.chunk_under(prefix, hash, manifest::MAX_LEN)?;
         Ok((Manifest::parse(&json).map_err(|error| self.with_location(error))?, json))
     }
 
@@ -79,22 +87,56 @@ impl Store {
 
     /// A chunk of at most `limit` bytes, which is known to have this hash.
     pub(crate) fn chunk(&self, hash: &Hash, limit: usize) -> Result<Vec<u8>> {
+        self.chunk_under(self.location.prefix(), hash, limit)
+    }
+
+    /// calve 0.1 put every chunk at the root, whatever the prefix of its name.
+    fn chunk_under(&self, prefix: &str, hash: &Hash, limit: usize) -> Result<Vec<u8>> {
         self.retry(|| {
-            let mut found = self.read_chunk(&keys::usual_key(hash), hash, limit)?;
-            if found == Err(MISSING) {
-                found = self.read_unused_chunk(hash, limit)?.ok_or(MISSING);
+            let root_first = self.reads_from_root.load(Relaxed);
+            let [first, second] = if root_first { ["", prefix] } else { [prefix, ""] };
+            let error = match self.find_chunk(first, hash, limit) {
+                Ok(bytes) => return Ok(bytes),
+                Err(error) => error,
+            };
+            // To a user who may not list the store, a missing object is a denied one.
+            let is_absent =
+                matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::PermissionDenied);
+            if !is_absent || first == second {
+                return Err(error);
             }
-            found.map_err(|problem| {
-                let remedy = "push the snapshot again with --repair";
-                Error::invalid_data(format!("{} is {problem}; {remedy}", keys::usual_key(hash)))
-                    .with_retry(Retry::Briefly)
-            })
+            match self.find_chunk(second, hash, limit) {
+                Ok(bytes) => {
+                    self.reads_from_root.store(!root_first, Relaxed);
+                    Ok(bytes)
+                }
+                Err(other) if matches!(other.retry, Retry::Never | Retry::Briefly) => Err(error),
+                Err(unanswered) => Err(unanswered),
+            }
+        })
+    }
+
+    fn find_chunk(&self, prefix: &str, hash: &Hash, limit: usize) -> Result<Vec<u8>> {
+        let key = prefix.to_owned() + &keys::usual_key(hash);
+        let mut found = self.read_chunk(&key, hash, limit)?;
+        if found == Err(MISSING) {
+            found = self.read_unused_chunk(prefix, hash, limit)?.ok_or(MISSING);
+        }
+        found.map_err(|problem| {
+            let remedy = "push the snapshot again with --repair";
+            Error::invalid_data(format!("{key} is {problem}; {remedy}")).with_retry(Retry::Briefly)
         })
     }
 
     /// A collection may have set a chunk aside while a push counted on it, or a clone streamed it.
-    fn read_unused_chunk(&self, hash: &Hash, limit: usize) -> Result<Option<Vec<u8>>> {
-        let page = match self.objects.list(&keys::unused_prefix(hash), None) {
+    fn read_unused_chunk(
+        &self,
+        prefix: &str,
+        hash: &Hash,
+        limit: usize,
+    ) -> Result<Option<Vec<u8>>> {
+        let page = match self.objects.list(&(prefix.to_owned() + &keys::unused_prefix(hash)), None)
+        {
             // This user may not list the store, or its server only serves objects.
             Err(error)
                 if matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::InvalidData) =>
@@ -103,8 +145,10 @@ impl Store {
             }
             page => page?,
         };
-        let is_it =
-            |object: &&Listed| ChunkKey::parse(&object.key).is_some_and(|it| it.hash == *hash);
+        let is_it = |object: &&Listed| {
+            let key = object.key.strip_prefix(prefix).and_then(ChunkKey::parse);
+            key.is_some_and(|it| it.hash == *hash)
+        };
         for object in page.objects.iter().filter(is_it) {
             if let Ok(bytes) = self.read_chunk(&object.key, hash, limit)? {
                 return Ok(Some(bytes));
@@ -130,7 +174,7 @@ impl Store {
     /// Renews a chunk or else stores it, and returns the bytes sent. With `repair`, a chunk that
     /// exists is read back, and replaced if it is damaged.
     pub(crate) fn add_chunk(&self, hash: &Hash, bytes: &[u8], repair: bool) -> Result<u64> {
-        let key = keys::usual_key(hash);
+        let key = self.location.prefix().to_owned() + &keys::usual_key(hash);
         let is_intact = || self.read_chunk(&key, hash, bytes.len()).map(|chunk| chunk.is_ok());
         if self.retry(|| self.objects.renew(&key))? && (!repair || self.retry(is_intact)?) {
             return Ok(0);

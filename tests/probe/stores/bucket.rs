@@ -79,14 +79,14 @@ fn killed_transfers_resume_and_damage_on_the_way_is_made_good() -> Result<()> {
         &workspace.refusal("calve pull s3://bucket/team/py:v3")?,
         &["no such snapshot"],
     );
-    server.relay.state().damaged = Some(format!("PUT /bucket/{chunk}"));
+    server.relay.state().damaged = Some(format!("PUT /bucket/team/{chunk}"));
     assert!(site.traffic("calve push snap s3://bucket/team/py:v3")? < 12);
     assert_eq!(server.relay.state().damaged, None);
-    assert_eq!(site.traffic("calve push snap 's3://bucket/a b+%41?'")?, 0);
+    assert_eq!(site.traffic("calve push snap 's3://bucket/team/a b+%41?'")?, 0);
 
     site.kill_midway("calve pull s3://bucket/team/py:v3 -o copy")?;
     server.relay.state().damaged = Some(chunk.clone());
-    assert!(site.traffic("test ! -e copy; calve pull 's3://bucket/a b+%41?' -o copy")? < 12);
+    assert!(site.traffic("test ! -e copy; calve pull 's3://bucket/team/a b+%41?' -o copy")? < 12);
     workspace.sh("diff -r snap copy")?;
     assert_eq!(server.relay.state().damaged, None);
 
@@ -201,6 +201,38 @@ fn a_bucket_is_listed_and_collected() -> Result<()> {
         for run in 1 2; do calve store gc s3://bucket --grace 1ms; done
         calve verify 's3://bucket/team/ a b+%41&?'")?;
     assert_eq!(count("*")?, kept);
+    Ok(())
+}
+
+#[test]
+fn all_of_a_name_is_under_its_prefix_and_chunks_at_the_root_are_still_found() -> Result<()> {
+    require!(Kvm, Root, S3);
+    let Site { workspace, server: _server, chunk, .. } = &Site::new()?;
+    let listed = workspace.sh(&format!(
+        r#"url='s3://bucket/a b+/c'; under='s3/bucket/a b+/c'
+        calve push snap "$url/x" >&2; ls s3/bucket
+        cp "$under/x" name; calve store rm "$url/x"; calve store gc "$url" --grace 1ms >&2
+        test ! -e "$under/{chunk}"; cp name "$under/x"; calve verify "$url/x" >&2
+        calve store gc s3://bucket --grace 1ms >&2; test -e "$under/{chunk}"
+
+        # This is how calve 0.1 stored it.
+        mv "$under/calve-chunks" s3/bucket; calve store gc s3://bucket --now >&2
+        calve store gc "$url" --now >&2; calve pull "$url/x" -o copy >&2; diff -r snap copy
+        calve push snap s3://bucket/other/y >&2; calve store ls "$url/" | grep -o '^[^ ]* b[^ ]*'
+        calve store rm "$url/x"; calve store rm s3://bucket/other/y
+        calve store gc s3://bucket --now >&2; find s3/bucket -type f"#
+    ))?;
+    assert_eq!(listed, "a b+\na b+/c/x");
+    Ok(())
+}
+
+#[test]
+fn a_carriage_return_after_each_variable_changes_nothing() -> Result<()> {
+    require!(Kvm, Root, S3);
+    let Site { workspace, server: _server, .. } = &Site::new()?;
+    workspace.sh(r#"export AWS_REGION=us-east-1
+        for name in ${!AWS_*}; do export "$name=${!name}"$'\r'; done
+        calve push snap s3://bucket/x; test -e s3/bucket/x"#)?;
     Ok(())
 }
 

@@ -44,7 +44,7 @@ fn a_removed_names_chunks_go_and_nothing_else_does() -> Result<()> {
         (format!("rm {STORE}/absent"), "no such snapshot"),
         (format!("gc {STORE}/absent"), "No such file"),
         (format!("gc {STORE}/old"), "Not a directory"),
-        ("gc s3://bucket/team".into(), "neither s3://BUCKET nor"),
+        ("gc s3://bucket/team/..".into(), "neither s3://BUCKET nor"),
     ] {
         assert_mentions(&workspace.refusal(&format!("calve store {command}"))?, &[message]);
     }

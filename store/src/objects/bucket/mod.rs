@@ -44,7 +44,9 @@ impl Bucket {
         step: Duration,
         limit: Duration,
     ) -> Result<Self> {
-        let variable = |name: &str| variable(name).filter(|value| !value.trim().is_empty());
+        // A file of variables that was saved on Windows leaves a CR after each.
+        let variable =
+            |name: &str| Some(variable(name)?.trim().to_owned()).filter(|it| !it.is_empty());
         let bucket = locate(name, variable)?;
         let (url, step) = (bucket.base_url(), Some(step));
         let mut config = Agent::config_builder()
@@ -61,7 +63,8 @@ impl Bucket {
         if url.scheme() == "https" {
             config = config.tls_config(tls(variable("AWS_CA_BUNDLE"))?);
         }
-        if is_loopback(url) {
+        // ureq's own reading of NO_PROXY has no networks and no ports.
+        if is_loopback(url) || proxyvars::no_proxy().is_some_and(|it| it.matches(url.as_str())) {
             config = config.proxy(None);
         }
         let keys = variable("AWS_ACCESS_KEY_ID").zip(variable("AWS_SECRET_ACCESS_KEY"));

@@ -75,7 +75,9 @@ impl Bucket {
 
     /// A copy can fail after its status has been sent, so only another look shows that it worked.
     pub(super) fn copy(&self, from: &str, key: &str) -> Result<()> {
-        let source = format!("/{}/{from}", self.bucket.name());
+        let url = self.bucket.object_url(from);
+        let encoded = &url.path()[self.bucket.base_url().path().len()..];
+        let source = format!("/{}/{encoded}", self.bucket.name());
         // S3 refuses a copy onto itself that replaces nothing.
         let headers = [("x-amz-copy-source", &*source), ("x-amz-metadata-directive", "REPLACE")];
         let mut action = self.bucket.put_object(self.credentials.as_ref(), key);

@@ -18,7 +18,7 @@ pub(super) enum Command {
     /// List the names in a store
     #[command(after_help = "Example:\n  calve store ls s3://bucket --json | jq -r '.[].url'")]
     Ls {
-        /// The store: s3://BUCKET or file:///DIRECTORY
+        /// The store: s3://BUCKET, s3://BUCKET/PREFIX or file:///DIRECTORY
         #[arg(value_parser = Location::of_store)]
         store: Location,
         /// Print a JSON array
@@ -44,7 +44,7 @@ Examples:
   calve store gc s3://bucket
   calve store gc file:///mnt/shared --now")]
 pub(super) struct GcArgs {
-    /// The store: s3://BUCKET or file:///DIRECTORY
+    /// The store: s3://BUCKET, s3://BUCKET/PREFIX or file:///DIRECTORY
     #[arg(value_parser = Location::of_store)]
     store: Location,
     /// How long an unused chunk is kept; it must be longer than any push takes
