@@ -179,6 +179,7 @@ fn exec() -> Exec {
         is_main: true,
         starts_detached: false,
         timeout: Some(TIMEOUT),
+        stop_signal: Some(3),
     }
 }
 
@@ -191,7 +192,12 @@ fn identity() -> Identity {
     });
     let network =
         Network { mac: [6; 6], address, prefix_len: 30, gateway, nameservers: vec![gateway], ipv6 };
-    Identity { hostname: "w".into(), network: Some(network), message: b"{}".into() }
+    Identity {
+        hostname: "w".into(),
+        network: Some(network),
+        message: b"{}".into(),
+        search_list: "a b".into(),
+    }
 }
 
 fn fields_of(request: Result<Frame>) -> Vec<u8> {
@@ -277,6 +283,7 @@ fn the_agent_reads_what_the_host_writes() {
         starts_detached: false,
         terminal_size: Some(request::TerminalSize { rows: 24, columns: 80 }),
         timeout: Some(TIMEOUT),
+        stop_signal: Some(3),
     };
     assert_eq!(request::Command::parse(Fields(&fields)).ok(), Some(expected));
 
@@ -288,5 +295,5 @@ fn the_agent_reads_what_the_host_writes() {
     let read = request::Identity::parse(Fields(&fields)).unwrap();
     let network = identity().network;
     assert_eq!((read.hostname, read.network, read.message), (&b"w"[..], network, &b"{}"[..]));
-    assert!(read.keeps_random_state);
+    assert!(read.keeps_random_state && read.search_list == b"a b");
 }

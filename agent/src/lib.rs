@@ -23,7 +23,7 @@ mod usage;
 pub use agent::Agent;
 pub use calve_wire::relay::{MAX_STREAMS, Relay, refuse, turn_away};
 pub use calve_wire::request::{Ipv6Network, Network, Timeout};
-pub use calve_wire::share::{LOCK_WAITS_IOCTL, MAX_LOCK_WAITS};
+pub use calve_wire::share::{FILE_NAME as SHARED_FILE_NAME, LOCK_WAITS_IOCTL, MAX_LOCK_WAITS};
 pub use calve_wire::{KEPT_OUTPUT_BYTES, NO_DISK_MARK};
 pub use detached::{Detached, KeptOutput, ProcessInfo};
 pub use error::{Error, Result};

@@ -25,6 +25,8 @@ pub struct Identity {
     /// Becomes `/run/calve/identity`, and is what readers of `/run/calve/ready` get in a clone.
     /// It may have up to 1 MiB.
     pub message: Vec<u8>,
+    /// The domains for `/etc/resolv.conf`, with a space between them.
+    pub search_list: String,
 }
 
 /// A program to run in the guest.
@@ -32,7 +34,7 @@ pub struct Identity {
 pub struct Exec {
     /// The program, which is looked for in `PATH` unless it has a slash, and its arguments.
     pub argv: Vec<OsString>,
-    /// The last value of a name counts. `PATH`, `HOME` and a terminal's `TERM` have defaults.
+    /// The last value of a name counts. `PATH`, `HOME`, `HOSTNAME` and `TERM` have defaults.
     pub env: Vec<(OsString, OsString)>,
     /// By default `/`.
     pub workdir: Option<PathBuf>,
@@ -46,6 +48,8 @@ pub struct Exec {
     pub starts_detached: bool,
     /// When the agent ends it. One of version 1 does not; see [`Process::pid`](crate::Process::pid).
     pub timeout: Option<Timeout>,
+    /// The signal that asks it to end, in place of a `SIGTERM` to all that it started.
+    pub stop_signal: Option<u8>,
 }
 
 /// Begins a connection's first frame.
@@ -78,17 +82,18 @@ impl Identity {
                 .bytes(nameservers.as_flattened());
         }
         frame = frame.bytes(&self.message).flag(random_state == RandomState::Kept);
-        Ok(match self.network.as_ref().map(|network| network.ipv6) {
-            None => frame,
+        frame = match self.network.as_ref().map(|network| network.ipv6) {
+            None => return Ok(frame),
             Some(None) => frame.flag(false),
             Some(Some(Ipv6Network { address, prefix_len, gateway })) => {
                 frame.flag(true).array(&address.octets()).u8(prefix_len).array(&gateway.octets())
             }
-        })
+        };
+        Ok(frame.bytes(self.search_list.as_bytes()))
     }
 
     fn check(&self) -> std::result::Result<(), String> {
-        let Self { hostname, network, message } = self;
+        let Self { hostname, network, message, .. } = self;
         if !(1..=MAX_HOSTNAME_BYTES).contains(&hostname.len())
             || !hostname.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'#')
         {
@@ -130,7 +135,7 @@ impl Exec {
             .u32(rows.into())
             .u32(columns.into())
             .flag(self.starts_detached);
-        Ok(Timeout::append(self.timeout, frame))
+        Ok(Timeout::append(self.timeout, frame).u8(self.stop_signal.unwrap_or(0)))
     }
 
     fn check(&self) -> std::result::Result<(), String> {

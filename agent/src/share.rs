@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use calve_wire::kind;
-use calve_wire::share::{READ_ONLY, VIRTIO_FS};
+use calve_wire::share::{ONE_FILE, READ_ONLY, VIRTIO_FS};
 
 use crate::request::request;
 use crate::{Agent, Result};
@@ -38,6 +38,19 @@ impl Agent {
     ) -> Result<()> {
         let flags = if is_read_only { VIRTIO_FS | READ_ONLY } else { VIRTIO_FS };
         self.mount_with(tag, target, flags, deadline)
+    }
+
+    /// Mounts the one file of the device that has this tag.
+    pub fn mount_file(
+        &self,
+        tag: &str,
+        target: &Path,
+        is_read_only: bool,
+        is_virtio_fs: bool,
+        deadline: Option<Instant>,
+    ) -> Result<()> {
+        let flags = u8::from(is_read_only) * READ_ONLY + u8::from(is_virtio_fs) * VIRTIO_FS;
+        self.mount_with(tag, target, flags | ONE_FILE, deadline)
     }
 
     fn mount_with(

@@ -23,7 +23,7 @@ const ROOT_DISK_TIMEOUT_MILLIS: u32 = 5000;
 pub(crate) fn set_up() -> Result {
     // Dispositions stay at their defaults, so that a child has only the mask to undo.
     child::block_all_signals().or_cannot("block", "signals")?;
-    child::limit_fds(child::MAX_FDS).or_cannot("raise", "RLIMIT_NOFILE")?;
+    child::raise_fd_limit().or_cannot("raise", "RLIMIT_NOFILE")?;
     rustix::process::umask(Mode::empty());
     mount("devtmpfs", "/dev", MountFlags::NOSUID, c"")?;
     fill_standard_streams()?;
@@ -34,6 +34,9 @@ pub(crate) fn set_up() -> Result {
     }
     mount_kernel_file_systems()?;
     make_directory("/tmp", 0o1777)?;
+    make_directory("/run", 0o755)?;
+    make_directory(files::AGENT_DIRECTORY, 0o755)?;
+    open_network_to_all_users();
     for (path, target) in [
         ("/dev/fd", "/proc/self/fd"),
         ("/dev/stdin", "/proc/self/fd/0"),
@@ -43,6 +46,12 @@ pub(crate) fn set_up() -> Result {
         tolerate(Errno::EXIST, rustix::fs::symlink(target, path)).or_cannot("make", path)?;
     }
     network::bring_up_loopback()
+}
+
+/// Lets any user ping and listen on any port, as in a container. A kernel may have no sysctls.
+fn open_network_to_all_users() {
+    let _ = fs::write("/proc/sys/net/ipv4/ping_group_range", "0 2147483647");
+    let _ = fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
 }
 
 /// Without a console the standard streams are closed, and other fds would take their numbers.
@@ -117,7 +126,6 @@ fn mount_kernel_file_systems() -> Result {
     mount("tmpfs", "/dev/shm", programs, c"mode=1777")?;
     mount("proc", "/proc", data, c"")?;
     mount("sysfs", "/sys", data, c"")?;
-    mount("tmpfs", "/run", programs, c"mode=755")?;
     // From Linux 6.0, without this option each command waits for RCU as it joins its cgroup.
     mount("cgroup2", "/sys/fs/cgroup", data, c"favordynmods")
         .or_else(|_| mount("cgroup2", "/sys/fs/cgroup", data, c""))

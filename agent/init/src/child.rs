@@ -12,8 +12,10 @@ use rustix::process::{Pid, Resource, Rlimit};
 
 use crate::failure::check;
 
-/// The hard limit on the fds of every process.
-pub(crate) const MAX_FDS: RawFd = 1 << 16;
+/// The limit on the fds of every process.
+const MAX_FDS: RawFd = 1 << 16;
+/// What a program can raise it to, which is all that Linux allows by default.
+const HARD_MAX_FDS: u64 = 1 << 20;
 
 pub(crate) fn is_init() -> bool {
     rustix::process::getpid().is_init()
@@ -54,9 +56,8 @@ pub(crate) fn close_other_fds(kept: &[BorrowedFd]) {
     }
 }
 
-/// Sets how many fds the process can have, and lets it raise that to [`MAX_FDS`].
-pub(crate) fn limit_fds(count: RawFd) -> Result<()> {
-    let limit = Rlimit { current: Some(count as u64), maximum: Some(MAX_FDS as u64) };
+pub(crate) fn raise_fd_limit() -> Result<()> {
+    let limit = Rlimit { current: Some(MAX_FDS as u64), maximum: Some(HARD_MAX_FDS) };
     rustix::process::setrlimit(Resource::Nofile, limit)
 }
 

@@ -12,6 +12,9 @@ use rustix::io::{Errno, Result};
 use crate::failure::{self, Context, tolerate};
 use crate::fd;
 
+/// Holds the agent's own files, in RAM. It is not in `/run`, which users fill, empty and mount over.
+pub(crate) const AGENT_DIRECTORY: &str = "/dev/.calve";
+
 /// A path as a request has it.
 pub(crate) fn as_path(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::net::Ipv4Addr;
 use std::os::fd::AsRawFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use calve_wire::request::Identity;
 use rustix::fs::{CWD, Mode, OFlags};
@@ -20,9 +20,6 @@ const HOSTS: &str = "/etc/hosts";
 const RESOLV_CONF: &str = "/etc/resolv.conf";
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 const MESSAGE: &str = "/run/calve/identity";
-/// Holds the files that are mounted over unwritable ones. It is not in `/run`, which users fill,
-/// empty and mount over.
-const REPLACEMENTS: &str = "/dev/.calve";
 
 /// Ends the line of `/etc/hosts` that the next identity replaces.
 const HOSTS_MARK: &[u8] = b" # calve";
@@ -35,9 +32,10 @@ pub(crate) fn apply(
     identity: &Identity,
     earlier: Option<&Identity>,
     urandom: &File,
+    shared_files: &[PathBuf],
 ) -> Result<Vec<String>> {
     set_clock_and_seed(identity, urandom)?;
-    let mut writer = Writer::default();
+    let mut writer = Writer { shared_files, warnings: Vec::new() };
     set_name_and_address(identity, earlier, &mut writer)?;
     writer.write(MACHINE_ID, (hexadecimal(&identity.machine_id) + "\n").as_bytes());
     let mut random = [0; 16];
@@ -53,10 +51,13 @@ pub(crate) fn refresh(
     identity: &Identity,
     earlier: &Identity,
     urandom: &File,
+    shared_files: &[PathBuf],
 ) -> Result<Vec<String>> {
     set_clock_and_seed(identity, urandom)?;
-    let mut writer = Writer::default();
-    if identity.hostname != earlier.hostname || identity.network != earlier.network {
+    let mut writer = Writer { shared_files, warnings: Vec::new() };
+    if (identity.hostname, &identity.network, identity.search_list)
+        != (earlier.hostname, &earlier.network, earlier.search_list)
+    {
         set_name_and_address(identity, Some(earlier), &mut writer)?;
         writer.write(MESSAGE, identity.message);
     }
@@ -87,20 +88,29 @@ fn set_name_and_address(
     let address = network.map_or(OWN_LOOPBACK, |network| network.address);
     writer.write(HOSTS, &updated_hosts(&old_hosts, address, identity.hostname));
     if let Some(network) = network.filter(|network| !network.nameservers.is_empty()) {
-        let lines = network.nameservers.iter().map(|address| format!("nameserver {address}\n"));
-        writer.write(RESOLV_CONF, lines.collect::<String>().as_bytes());
+        writer.write(RESOLV_CONF, &resolv_conf(&network.nameservers, identity.search_list));
     }
     Ok(())
 }
 
+fn resolv_conf(nameservers: &[Ipv4Addr], search_list: &[u8]) -> Vec<u8> {
+    let lines: String = nameservers.iter().map(|it| format!("nameserver {it}\n")).collect();
+    let search: &[&[u8]] = &[b"search ", search_list, b"\n"];
+    [lines.into_bytes(), if search_list.is_empty() { Vec::new() } else { search.concat() }].concat()
+}
+
 /// Writes the files of an identity, and has a warning for each that it could not.
-#[derive(Default)]
-struct Writer {
+struct Writer<'a> {
+    /// These are the host's, and are left alone.
+    shared_files: &'a [PathBuf],
     warnings: Vec<String>,
 }
 
-impl Writer {
+impl Writer<'_> {
     fn write(&mut self, path: &str, content: &[u8]) {
+        if self.shared_files.iter().any(|shared| shared == Path::new(path)) {
+            return;
+        }
         let written = overwrite(path.as_ref(), content).or_else(|_| mount_over(path, content));
         // A file that is missing does not hold the parent's identity.
         if let Err(failure) = tolerate(Errno::NOENT, written).or_cannot("write or mount over", path)
@@ -164,10 +174,19 @@ fn uuid(mut random: [u8; 16]) -> String {
 
 /// Mounts a file in RAM over one that cannot be written. The next identity writes to that file.
 fn mount_over(path: &str, content: &[u8]) -> rustix::io::Result<()> {
-    let source = Path::new(REPLACEMENTS).join(Path::new(path).file_name().unwrap_or_default());
-    tolerate(Errno::EXIST, rustix::fs::mkdir(REPLACEMENTS, Mode::from_raw_mode(0o755)))?;
+    let source = replacement_for(path);
+    tolerate(Errno::EXIST, rustix::fs::mkdir(files::AGENT_DIRECTORY, Mode::from_raw_mode(0o755)))?;
     overwrite(&source, content)?;
     rustix::mount::mount_bind(&source, path)
+}
+
+fn replacement_for(path: &str) -> PathBuf {
+    Path::new(files::AGENT_DIRECTORY).join(Path::new(path).file_name().unwrap_or_default())
+}
+
+/// Mounts the guest's own boot id over the kernel's, in a new mount of `/proc`.
+pub(crate) fn show_boot_id() -> rustix::io::Result<()> {
+    rustix::mount::mount_bind(replacement_for(BOOT_ID), BOOT_ID)
 }
 
 /// Writes in place, because ext4 starts disk I/O for a file that was emptied or renamed over.
@@ -206,6 +225,12 @@ mod tests {
     fn a_clone_replaces_only_its_parents_line_of_the_hosts_file() {
         let parent = hosts("10.0.0.9 db", "parent") + "10.0.0.8 added\n";
         assert_eq!(hosts(&parent, "b"), "10.0.0.9 db\n10.0.0.8 added\n127.0.1.1\tb # calve\n");
+    }
+
+    #[test]
+    fn the_resolver_gets_a_search_list_only_if_there_is_one() {
+        assert_eq!(resolv_conf(&[OWN_LOOPBACK], b""), b"nameserver 127.0.1.1\n");
+        assert_eq!(resolv_conf(&[OWN_LOOPBACK], b"a b"), b"nameserver 127.0.1.1\nsearch a b\n");
     }
 
     #[test]

@@ -17,10 +17,23 @@ use crate::failure::{Context, Failure, Result, tolerate};
 use crate::poll::Poll;
 use crate::{console, fd, files};
 
-pub(crate) const DIRECTORY: &str = "/run/calve";
+/// It is in RAM, so a read-only or full root does not hinder it.
+pub(crate) const DIRECTORY: &str = "/dev/.calve/run";
+const LINK: &str = "/run/calve";
+
+/// Gives the directory its public name, unless that exists. A user may have emptied `/run`.
+pub(crate) fn link_directory() -> Result {
+    tolerate(Errno::EXIST, rustix::fs::symlink(DIRECTORY, LINK)).or_cannot("make", LINK).map(drop)
+}
+
+/// Removes what an image or an earlier boot has at that name.
+pub(crate) fn remove_foreign_link() {
+    if std::fs::read_link(LINK).ok().is_none_or(|target| target != Path::new(DIRECTORY)) {
+        let _ = std::fs::remove_file(LINK).or_else(|_| std::fs::remove_dir_all(LINK));
+    }
+}
 
 pub(crate) struct Fifos {
-    directory: PathBuf,
     pub(crate) ready: Fifo,
     pub(crate) cloned: Fifo,
 }
@@ -28,22 +41,13 @@ pub(crate) struct Fifos {
 impl Fifos {
     pub(crate) fn new(directory: &Path) -> Result<Self> {
         let mut fifos = Self {
-            directory: directory.into(),
             ready: Fifo::new(directory.join("ready"))?,
             cloned: Fifo::new(directory.join("cloned"))?,
         };
-        fifos.create_if_missing()?;
+        files::make_directory(directory, 0o755)?;
+        fifos.ready.replace()?;
+        fifos.cloned.replace()?;
         Ok(fifos)
-    }
-
-    /// Makes the directory and the FIFOs, unless the directory exists. A user may have emptied
-    /// `/run`.
-    pub(crate) fn create_if_missing(&mut self) -> Result {
-        if files::make_directory(&self.directory, 0o755)? {
-            self.ready.replace()?;
-            self.cloned.replace()?;
-        }
-        Ok(())
     }
 
     pub(crate) fn watch(&self, poll: &mut Poll) {
@@ -161,7 +165,8 @@ mod tests {
     use super::*;
 
     fn open_and_advance(fifos: &mut Fifos, name: &str) -> File {
-        let reader = files::open(fifos.directory.join(name), OFlags::RDONLY | OFlags::NONBLOCK);
+        let reader =
+            files::open(fifos.ready.path.with_file_name(name), OFlags::RDONLY | OFlags::NONBLOCK);
         fifos.advance(&Poll::once(|poll| fifos.watch(poll)));
         reader.unwrap()
     }

@@ -39,6 +39,7 @@ pub(crate) struct Server {
 
 impl Server {
     pub(crate) fn new() -> Result<Self> {
+        ready::remove_foreign_link();
         Ok(Self {
             urandom: files::open("/dev/urandom", OFlags::RDONLY)
                 .or_cannot("open", "/dev/urandom")?,
@@ -160,16 +161,17 @@ impl Server {
         let identity = Identity::parse(request.request_fields())?;
         let resumed = self.identity.as_ref().filter(|_| request.kind() == kind::RESUME);
         let mut warnings = Vec::new();
-        if let Err(failure) = self.fifos.create_if_missing() {
+        if let Err(failure) = ready::link_directory() {
             warnings.push(failure.to_string());
         }
+        let shared_files = &self.shares.files;
         let earlier =
             self.identity.as_ref().map(|earlier| Identity::parse(earlier.request_fields()));
         warnings.extend(match earlier.transpose()? {
             Some(earlier) if resumed.is_some() => {
-                identity::refresh(&identity, &earlier, &self.urandom)?
+                identity::refresh(&identity, &earlier, &self.urandom, shared_files)?
             }
-            earlier => identity::apply(&identity, earlier.as_ref(), &self.urandom)?,
+            earlier => identity::apply(&identity, earlier.as_ref(), &self.urandom, shared_files)?,
         });
         let renewal = self.uniqueness.renew(identity.keeps_random_state);
         let mut ready_callers = Readers::default();

@@ -69,7 +69,8 @@ impl User {
             Some(group) => look_up(groups, group).ok_or_else(|| unknown("group", group, GROUP))?.0,
             None => record.and_then(|it| it.number(Record::PRIMARY_GROUP)).unwrap_or(0),
         };
-        let name = record.map(|it| it.text(Record::NAME));
+        // As under Docker, a group that is given is the only one.
+        let name = record.filter(|_| group.is_none()).map(|it| it.text(Record::NAME));
         let mut all_groups = vec![gid];
         for group in records(groups) {
             if split(group.text(Record::MEMBERS), b',').any(|member| Some(member) == name) {
@@ -150,14 +151,14 @@ mod tests {
 
     #[test]
     fn a_name_and_its_number_give_the_same_user() {
-        for wanted in ["app", "1000", "app:", "1000:users"] {
+        for wanted in ["app", "1000", "app:"] {
             assert_eq!(find(wanted).unwrap(), user(1000, &[100, 29], "/srv"), "{wanted}");
         }
     }
 
     #[test]
-    fn a_group_replaces_only_the_primary_one() {
-        assert_eq!(find("app:video").unwrap(), user(1000, &[44, 100, 29], "/srv"));
+    fn a_group_replaces_all_others() {
+        assert_eq!(find("app:video").unwrap(), user(1000, &[44], "/srv"));
         assert_eq!(find(":5").unwrap(), user(0, &[5], "/root"));
     }
 

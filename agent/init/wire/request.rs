@@ -25,6 +25,8 @@ pub struct Identity<'a> {
     pub message: &'a [u8],
     /// Whether Python's RNGs keep the parent's state.
     pub keeps_random_state: bool,
+    /// The resolver's domains, with a space between them.
+    pub search_list: &'a [u8],
 }
 
 impl<'a> Identity<'a> {
@@ -39,6 +41,7 @@ impl<'a> Identity<'a> {
             network: if fields.flag()? { Some(Network::parse(&mut fields)?) } else { None },
             message: fields.bytes()?,
             keeps_random_state: fields.flag()?,
+            search_list: b"",
         };
         if let Some(network) = &mut identity.network
             && fields.flag()?
@@ -48,6 +51,9 @@ impl<'a> Identity<'a> {
                 prefix_len: fields.u8()?,
                 gateway: fields.array::<16>()?.into(),
             });
+        }
+        if identity.network.is_some() {
+            identity.search_list = fields.bytes()?;
         }
         Ok(identity)
     }
@@ -157,6 +163,8 @@ pub struct Command<'a> {
     pub terminal_size: Option<TerminalSize>,
     /// When to end it.
     pub timeout: Option<Timeout>,
+    /// The signal that asks it to end, in place of a `SIGTERM` to all that it started.
+    pub stop_signal: Option<u8>,
 }
 
 impl<'a> Command<'a> {
@@ -171,6 +179,7 @@ impl<'a> Command<'a> {
         let terminal_size = fields.flag()?.then_some(TerminalSize::parse(&mut fields)?);
         let starts_detached = fields.flag()?;
         let timeout = Timeout::parse(&mut fields)?;
+        let stop_signal = Some(fields.u8()?).filter(|&signal| signal != 0);
         if arguments.is_empty() {
             return Err(Truncated);
         }
@@ -183,6 +192,7 @@ impl<'a> Command<'a> {
             starts_detached,
             terminal_size,
             timeout,
+            stop_signal,
         })
     }
 }
@@ -203,7 +213,15 @@ mod tests {
             frame = frame.bytes(argument);
         }
         frame = frame.u32(0).bytes(b"/srv").bytes(b"").flag(false);
-        frame.flag(false).u32(24).u32(80).flag(true).flag(false).finish().split_off(HEADER_BYTES)
+        frame
+            .flag(false)
+            .u32(24)
+            .u32(80)
+            .flag(true)
+            .flag(false)
+            .u8(0)
+            .finish()
+            .split_off(HEADER_BYTES)
     }
 
     #[test]

@@ -4,6 +4,10 @@
 pub const READ_ONLY: u8 = 1;
 /// A flag of `MOUNT`: the device is virtio-fs, and not 9P.
 pub const VIRTIO_FS: u8 = 2;
+/// A flag of `MOUNT`: what is mounted at the path is the share's one file.
+pub const ONE_FILE: u8 = 4;
+/// The name of that file in its share.
+pub const FILE_NAME: &str = "file";
 
 /// How many threads can wait for locks in one share.
 pub const MAX_LOCK_WAITS: usize = 192;

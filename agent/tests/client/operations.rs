@@ -13,7 +13,7 @@ use crate::script::*;
 const MAX_MESSAGE_BYTES: usize = 1 << 20;
 
 fn identity(hostname: &str, message_bytes: usize) -> Identity {
-    Identity { hostname: hostname.into(), network: None, message: vec![7; message_bytes] }
+    Identity { hostname: hostname.into(), message: vec![7; message_bytes], ..Identity::default() }
 }
 
 #[test]
@@ -254,6 +254,7 @@ fn requests_keep_the_form_of_version_1() {
         is_main: true,
         starts_detached: false,
         timeout: None,
+        stop_signal: None,
     };
     agent.exec(&exec, None).unwrap().control().resize(2, 3).unwrap();
     agent.mount("a", "b".as_ref(), true, None).unwrap();
@@ -263,7 +264,7 @@ fn requests_keep_the_form_of_version_1() {
     }
     assert!(agent.attach(None).unwrap().is_none());
     let expected = [
-        "5 1000 1000a 1000 3000B=c 1000d 1000e 1 1 2000 3000 0 0",
+        "5 1000 1000a 1000 3000B=c 1000d 1000e 1 1 2000 3000 0 0 0",
         "9 9000 2000 3000",
         "\x0c 1000a 1000b 1",
         "2",

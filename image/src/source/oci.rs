@@ -2,10 +2,12 @@
 //!
 //! Docker's documents have the same fields as OCI's.
 
+use std::collections::BTreeSet;
 use std::io;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
 
 use crate::digest::Digest;
 use crate::error::{Context, invalid, not_found, quoted, too_large};
@@ -46,12 +48,23 @@ pub struct Config {
     /// The signal that asks its command to end, as a name or a number.
     #[serde(deserialize_with = "or_default")]
     pub stop_signal: String,
+    /// The directories in which its command keeps data.
+    #[serde(deserialize_with = "keys")]
+    pub volumes: BTreeSet<String>,
     /// What a Dockerfile's commands in shell form are passed to.
     #[serde(deserialize_with = "or_default")]
     pub shell: Vec<String>,
     /// The instructions that a build from this image runs first.
     #[serde(deserialize_with = "or_default")]
     pub on_build: Vec<String>,
+}
+
+/// Go writes a set as the keys of an object, and calve as an array.
+fn keys<'a, D: Deserializer<'a>>(from: D) -> Result<BTreeSet<String>, D::Error> {
+    Ok(match Value::deserialize(from)? {
+        Value::Object(set) => set.into_iter().map(|(key, _)| key).collect(),
+        other => serde_json::from_value(other).unwrap_or_default(),
+    })
 }
 
 /// Tools that are written in Go put `null` for what is empty.

@@ -24,6 +24,7 @@ pub struct Command<'a> {
     pub(crate) timeout: Option<Duration>,
     kill_after: Option<Duration>,
     tag: String,
+    pub(crate) stop_signal: Option<u8>,
 }
 
 /// What an image's configuration says to run.
@@ -31,6 +32,7 @@ pub struct Command<'a> {
 pub(crate) struct ImageCommand {
     pub(crate) entry_point: Vec<OsString>,
     pub(crate) default_args: Vec<OsString>,
+    pub(crate) stop_signal: Option<u8>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -54,6 +56,7 @@ impl<'a> Command<'a> {
             timeout: None,
             kill_after: None,
             tag: String::new(),
+            stop_signal: None,
         }
     }
 
@@ -182,6 +185,7 @@ impl<'a> Command<'a> {
                 Role::UnattachedMain | Role::Detached { is_followed: false }
             ),
             timeout: self.guest_timeout(role),
+            stop_signal: self.stop_signal,
         };
         let agent = self.connection.agent();
         let started = match role {

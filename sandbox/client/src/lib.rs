@@ -53,6 +53,7 @@ mod progress;
 mod sandbox;
 mod secrets;
 mod settings;
+mod signal;
 mod snapshot;
 mod source;
 mod start;

@@ -103,6 +103,7 @@ impl Sandbox {
 
     /// The command that `docker run` would run: the image's entry point, followed by `args` or, if
     /// there are none, by the image's default arguments. It is `None` if all of those are empty.
+    /// If the image has a stop signal, a timeout sends that.
     ///
     /// Only the handle that booted the image knows its entry point and its default arguments.
     pub fn image_command(
@@ -110,9 +111,13 @@ impl Sandbox {
         args: impl IntoIterator<Item: AsRef<OsStr>>,
     ) -> Option<Command<'_>> {
         let args: Vec<OsString> = args.into_iter().map(|arg| arg.as_ref().into()).collect();
-        let ImageCommand { entry_point, default_args } = &self.image_command;
+        let ImageCommand { entry_point, default_args, stop_signal } = &self.image_command;
         let argv = [&entry_point[..], if args.is_empty() { default_args } else { &args }].concat();
-        (!argv.is_empty()).then(|| Command::new(&self.connection, argv))
+        (!argv.is_empty()).then(|| {
+            let mut command = Command::new(&self.connection, argv);
+            command.stop_signal = *stop_signal;
+            command
+        })
     }
 
     /// Takes over the output of the main process. In a clone, that is the process which was running

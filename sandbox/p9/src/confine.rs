@@ -2,11 +2,15 @@
 //! seccomp.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
-use rustix::fs::{self, CWD, Mode, OFlags};
-use rustix::mount::{self, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
+use calve_agent::SHARED_FILE_NAME;
+use rustix::fs::{self, CWD, FileType, Mode, OFlags};
+use rustix::mount::{
+    self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
+};
 use rustix::process;
 use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
 use seccompiler::{
@@ -61,18 +65,31 @@ pub(super) struct Roots {
     pub(super) proc_fds: OwnedFd,
 }
 
-/// Confines this process, which must have one thread, to the directory `root`.
+/// Confines this process, which must have one thread, to the directory `root`, or else to
+/// `only_file` in that.
 ///
 /// A host may forbid namespaces. The server then relies on Landlock and on the checks in `tree`.
-pub(super) fn enter(root: OwnedFd, is_read_only: bool) -> Result<Roots, StartError> {
-    // The current directory, unlike an fd, moves to a new mount namespace with the process.
-    let roots = if process::fchdir(&root).is_ok()
-        && enter_namespaces().is_ok()
-        && let Ok(roots) = change_root(is_read_only)
-    {
-        roots
-    } else {
-        Roots { share: root, proc_fds: tree::open_proc_fds().during("open /proc/self/fd")? }
+pub(super) fn enter(
+    root: OwnedFd,
+    only_file: Option<&OsStr>,
+    is_read_only: bool,
+) -> Result<Roots, StartError> {
+    let in_namespaces = || {
+        // The current directory, unlike an fd, moves to a new mount namespace with the process.
+        process::fchdir(&root)?;
+        enter_namespaces()?;
+        only_file.map_or(Ok(()), isolate_file)?;
+        change_root(is_read_only)
+    };
+    let roots = match in_namespaces() {
+        Ok(roots) => {
+            drop(root);
+            roots
+        }
+        Err(cause) if only_file.is_some() => return Err(StartError::OneFile(cause)),
+        Err(_) => {
+            Roots { share: root, proc_fds: tree::open_proc_fds().during("open /proc/self/fd")? }
+        }
     };
     // The guest has already applied its own umask to every mode that it sends.
     process::umask(Mode::empty());
@@ -95,6 +112,20 @@ fn enter_namespaces() -> io::Result<()> {
     unsafe { thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
     // Mounts that the host adds later still appear here, and none made here appear on the host.
     Ok(mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?)
+}
+
+/// Moves from the current directory to a read-only one, in which only this file of it is mounted.
+fn isolate_file(name: &OsStr) -> io::Result<()> {
+    let copy = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let file = mount::open_tree(CWD, name, copy | OpenTreeFlags::AT_SYMLINK_NOFOLLOW)?;
+    if tree::kind(&tree::stat(&file)?) != FileType::RegularFile {
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file"));
+    }
+    mount::mount("tmpfs", "/dev", "tmpfs", MountFlags::empty(), c"mode=755")?;
+    process::chdir("/dev")?;
+    fs::mknodat(CWD, SHARED_FILE_NAME, FileType::RegularFile, Mode::empty(), 0)?;
+    mount::move_mount(&file, "", CWD, SHARED_FILE_NAME, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+    Ok(mount::mount_remount(".", MountFlags::RDONLY, "")?)
 }
 
 /// Makes the current directory the root. `..` leads nowhere from it, nor from `/proc/self/fd`.

@@ -42,6 +42,8 @@ pub(crate) enum StartError {
     Jail(#[from] calve_jailer::Error),
     #[error("cannot install the seccomp filter: {0}")]
     Seccomp(#[from] seccompiler::Error),
+    #[error("cannot share a single file, which needs a mount namespace: {0}")]
+    OneFile(#[source] io::Error),
     #[error("the sandbox's supervisor has exited")]
     SupervisorExited,
 }

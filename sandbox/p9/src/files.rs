@@ -76,12 +76,22 @@ pub(super) struct Files {
     pub(super) locks: BTreeMap<NodeId, Locks>,
     pub(super) next_handle: HandleId,
     pub(super) limits: Limits,
+    /// The share holds one file, which the guest has mounted and never looks up again.
+    pub(super) is_one_file: bool,
 }
 
 impl Files {
     pub(super) fn new(tree: Tree, limits: Limits) -> Result<Self> {
         let nodes = Nodes::new(&tree, limits.idle_nodes)?;
-        Ok(Self { tree, nodes, handles: [].into(), locks: [].into(), next_handle: 1, limits })
+        Ok(Self {
+            tree,
+            nodes,
+            handles: [].into(),
+            locks: [].into(),
+            next_handle: 1,
+            limits,
+            is_one_file: false,
+        })
     }
 
     /// Drops every node, handle and lock.

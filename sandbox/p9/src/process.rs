@@ -19,8 +19,8 @@ const MAX_IDLE_NODES: usize = 1024;
 const RESERVED_FDS: usize = 16;
 
 /// Serves a share until `socket` closes, in a process that `supervisor` has just forked. `root`
-/// comes from [`open_root`](crate::open_root). A server that cannot confine itself answers its
-/// device's first message with the reason, and exits.
+/// comes from [`open_root`](crate::open_root), and for a file is its directory. A server that
+/// cannot confine itself answers its device's first message with the reason, and exits.
 #[allow(unsafe_code)]
 pub fn run(share: &Share, root: OwnedFd, socket: &UnixStream, supervisor: Pid) -> ! {
     let _ = match start(share, root, socket, supervisor) {
@@ -46,16 +46,19 @@ fn start(
     // SAFETY: This process uses only those two, and exits without returning to the others' owners.
     unsafe { calve_jailer::close_all_but(&[root.as_raw_fd(), socket.as_raw_fd()]) }?;
     let limits = set_limits().during("set the file server's resource limits")?;
-    let roots = confine::enter(root, share.is_read_only)?;
+    let host = share.host.to_path_buf();
+    let only_file = share.is_file.then(|| host.file_name().unwrap_or_default());
+    let roots = confine::enter(root, only_file, share.is_read_only)?;
     // A change of credentials clears this setting, so it comes after the confinement.
     process::set_parent_process_death_signal(Some(Signal::KILL))
         .during("tie the file server to its supervisor")?;
     if process::getppid() != Some(supervisor) {
         return Err(StartError::SupervisorExited);
     }
-    let files = Tree::new(roots.share, roots.proc_fds, share.is_read_only)
+    let mut files = Tree::new(roots.share, roots.proc_fds, share.is_read_only)
         .and_then(|tree| Files::new(tree, limits))
         .during("read the shared directory's attributes")?;
+    files.is_one_file = share.is_file;
     confine::install_seccomp_filter()?;
     Ok(Server::new(files, share.is_host_tools()))
 }

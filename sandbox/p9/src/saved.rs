@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
+use calve_agent::SHARED_FILE_NAME;
 use rustix::fs::{FileType, OFlags, Statx};
 use rustix::io::{Errno, Result};
 
@@ -172,7 +173,11 @@ impl Files {
         let mut body = write_identity(Body::default(), root);
         body = body.u64s(&[self.nodes.next_id, self.next_handle]);
         for (id, node) in self.nodes.by_importance() {
-            let Some((path, file)) = node.path_and_fd(&self.tree) else { continue };
+            // The host may have replaced a share's one file.
+            let by_name = || self.is_one_file.then(|| (SHARED_FILE_NAME.into(), None));
+            let Some((path, file)) = node.path_and_fd(&self.tree).or_else(by_name) else {
+                continue;
+            };
             let stat = file.and_then(|file| tree::stat(file).ok());
             let saved = SavedNode {
                 id,
@@ -206,10 +211,13 @@ impl Files {
         Ok(())
     }
 
-    fn restore_node(&mut self, saved: SavedNode, is_same_directory: bool) -> Result<()> {
+    fn restore_node(&mut self, mut saved: SavedNode, is_same_directory: bool) -> Result<()> {
         let found = self.tree.find(&saved.path)?;
         if !saved.can_resume_with(&found.stat, is_same_directory) {
-            return Err(Errno::STALE);
+            if !self.is_one_file {
+                return Err(Errno::STALE);
+            }
+            (saved.handles, saved.locks, saved.is_mapped) = Default::default();
         }
         let is_unchanged = saved.version == Version::of(&found.stat);
         let is_same_file = saved.identity == Identity::of(&found.stat);

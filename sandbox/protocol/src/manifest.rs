@@ -55,7 +55,7 @@ pub struct Manifest {
     policy: Policy,
 }
 
-/// A directory of the host's that is mounted in the guest.
+/// A directory or a file of the host's that is mounted in the guest.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Share {
     /// Its path on the host. A snapshot could name any directory here, so a clone ignores it.
@@ -67,13 +67,16 @@ pub struct Share {
     /// Whether it is virtio-fs and not 9P. Only a boot asks: a clone has its snapshot's devices.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_virtio_fs: bool,
+    /// Whether it is one regular file, and not a directory.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_file: bool,
 }
 
 impl Share {
     /// A share whose protocol is yet to be chosen.
     pub fn new(host: impl AsRef<Path>, guest: impl AsRef<Path>, is_read_only: bool) -> Self {
         let (host, guest) = (Text::new(host.as_ref()), Text::new(guest.as_ref()));
-        Self { host, guest, is_read_only, is_virtio_fs: false }
+        Self { host, guest, is_read_only, is_virtio_fs: false, is_file: false }
     }
 
     /// Its path in the guest.

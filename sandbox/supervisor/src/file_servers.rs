@@ -6,7 +6,7 @@ use std::path::Component;
 
 use calve_protocol::manifest::Share;
 use calve_protocol::{During, Result};
-use rustix::fs::{self, Mode, OFlags};
+use rustix::fs::{self, FileType, Mode, OFlags};
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
 /// The servers of one sandbox. Each ends when its device's socket closes, or with the supervisor.
@@ -20,9 +20,10 @@ impl FileServers {
         let mut servers = Self(Vec::new());
         for (share, socket) in shares.iter().zip(sockets) {
             let host = share.host.to_path_buf();
-            let root = calve_p9::open_root(&host).during(|| format!("share {host:?}"))?;
+            let directory = host.parent().filter(|_| share.is_file).unwrap_or(&host);
+            let root = calve_p9::open_root(directory).during(|| format!("share {host:?}"))?;
             for inner in shares {
-                if !share.is_read_only && is_mounted_in(inner, share, shares) {
+                if !share.is_read_only && !share.is_file && is_mounted_in(inner, share, shares) {
                     create_mount_point(&root, share, inner);
                 }
             }
@@ -58,10 +59,17 @@ fn is_mounted_in(inner: &Share, outer: &Share, all: &[Share]) -> bool {
 /// inner mount. What cannot be created here is left for the guest to report.
 fn create_mount_point(root: &OwnedFd, outer: &Share, inner: &Share) {
     let mut parent = None;
-    for component in inner.guest_path().components().skip(outer.guest_path().components().count()) {
+    let path = inner.guest_path();
+    let mut components = path.components().skip(outer.guest_path().components().count()).peekable();
+    while let Some(component) = components.next() {
         let Component::Normal(name) = component else { return };
         let at = parent.as_ref().unwrap_or(root);
-        let _ = fs::mkdirat(at, name, Mode::from_raw_mode(0o755));
+        let _ = match components.peek() {
+            None if inner.is_file => {
+                fs::mknodat(at, name, FileType::RegularFile, Mode::from_raw_mode(0o644), 0)
+            }
+            _ => fs::mkdirat(at, name, Mode::from_raw_mode(0o755)),
+        };
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let Ok(opened) = fs::openat(at, name, flags, Mode::empty()) else { return };
         parent = Some(opened);

@@ -4,7 +4,7 @@ use calve_tests::prelude::*;
 
 use super::python::workspace;
 
-/// Keeps 16 MiB of RAM and a file in step, and reports if they differ. `/run/round` counts rounds.
+/// Keeps 16 MiB of RAM and a file in step, and reports if they differ. `/dev/shm/round` counts rounds.
 const WRITER: &str = r#"
 import itertools, mmap, os
 ram, disk = bytearray(16 << 20), os.open("/srv/data", os.O_RDWR | os.O_CREAT | os.O_DIRECT)
@@ -18,14 +18,14 @@ for round in itertools.count(1):
         assert block[:] == old * len(block), "the disk is torn"
     block[:] = new * len(block)
     os.pwrite(disk, block, 0)
-    with open("/run/next", "w") as file:
+    with open("/dev/shm/next", "w") as file:
         file.write(str(round))
-    os.rename("/run/next", "/run/round")
+    os.rename("/dev/shm/next", "/dev/shm/round")
 "#;
 
 /// Succeeds once the writer has made three more rounds.
-const AWAIT_PROGRESS: &str = r#"sh -c 'until [ -e /run/round ]; do sleep 1; done; goal=$(($(cat /run/round) + 3))
-    until [ $(cat /run/round) -ge $goal ]; do sleep 0.2; done; echo ok'"#;
+const AWAIT_PROGRESS: &str = r#"sh -c 'until [ -e /dev/shm/round ]; do sleep 1; done; goal=$(($(cat /dev/shm/round) + 3))
+    until [ $(cat /dev/shm/round) -ge $goal ]; do sleep 0.2; done; echo ok'"#;
 
 #[test]
 fn forks_and_diffs_under_load_are_consistent() -> Result<()> {

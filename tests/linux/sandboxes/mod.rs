@@ -1,5 +1,6 @@
 //! Sandboxes of Linux, with Debian's Python.
 
+mod containers;
 mod copies;
 mod exec;
 mod files;

@@ -217,7 +217,7 @@ fn a_resume_keeps_commands_and_the_identity(sandbox: &Sandbox, agent: &Agent) ->
     agent.check_can_resume(None)?;
     agent.freeze_for_snapshot(None)?;
     drop((events, input));
-    let same = Identity { hostname: "box".into(), network: None, message: b"again".into() };
+    let same = Identity { hostname: "box".into(), message: b"again".into(), ..Identity::default() };
     agent.resume(&same, RandomState::Fresh, None)?;
 
     let command = sandbox.process(id)?;

@@ -33,9 +33,8 @@ fn store(workspace: &Workspace, kind: &str, bytes: &[u8]) -> Result<Value> {
     Ok(json!({"mediaType": kind, "digest": format!("sha256:{hex}"), "size": bytes.len()}))
 }
 
-/// Makes `app:v1`, which names the last blob to be stored.
-fn publish(workspace: &Workspace, config: Value) -> Result<()> {
-    workspace.sh("tar -cf layer -C / --dereference bin/busybox")?;
+/// Makes `app:v1` of the archive `layer`. The tag names the last blob to be stored.
+pub(super) fn publish(workspace: &Workspace, config: Value) -> Result<()> {
     let layer = store(workspace, "layer.v1.tar", &fs::read(workspace.scratch.path("layer"))?)?;
     let rootfs = json!({"type": "layers", "diff_ids": [layer["digest"]]});
     let config =
@@ -49,7 +48,7 @@ fn publish(workspace: &Workspace, config: Value) -> Result<()> {
     store(workspace, "manifest.v1+json", manifest.to_string().as_bytes()).map(drop)
 }
 
-fn serve(workspace: &Workspace) -> Result<(Running, String)> {
+pub(super) fn serve(workspace: &Workspace) -> Result<(Running, String)> {
     let storage = json!({"filesystem": {"rootdirectory": workspace.scratch.path("storage")}});
     let config = json!({"version": 0.1, "storage": storage, "http": {"addr": "127.0.0.1:0"}});
     workspace.scratch.file("registry.yml", config.to_string())?;
@@ -75,6 +74,7 @@ fn an_image_brings_its_environment_and_entry_point_and_is_pulled_once() -> Resul
         "Cmd": ["world"],
         "WorkingDir": "/bin",
     });
+    workspace.sh("tar -cf layer -C / --dereference bin/busybox")?;
     publish(&workspace, config)?;
     let (server, address) = serve(&workspace)?;
     let run = format!("calve run --mem 128M --image {address}/app:v1");

@@ -10,7 +10,7 @@ fn a_streamed_clone_fetches_its_ram_and_its_disk_as_it_needs_them() -> Result<()
     require!(StandardKvm, Python);
     let workspace = workspace()?;
     workspace.sh("calve run -d --name one --rootfs py --mem 128M --cpus 2
-        calve exec one -- sh -c 'head -c 8388608 /dev/urandom | tee /run/ram >/srv/disk; sync
+        calve exec one -- sh -c 'head -c 8388608 /dev/urandom | tee /dev/shm/ram >/srv/disk; sync
             head -c 4194304 /dev/urandom >/srv/unread; sync'
         calve exec one -- dd if=/srv/unread bs=4096 skip=512 count=1 >block
         calve snapshot one -o snap; calve rm one; calve push snap file://$PWD/store/py")?;
@@ -25,7 +25,7 @@ fn a_streamed_clone_fetches_its_ram_and_its_disk_as_it_needs_them() -> Result<()
         rm -r snap store/calve-chunks/*/${{hash::64}}
         calve clone file://$PWD/store/py -d --name two >/dev/null
         calve exec two -- sh -c 'echo 3 >/proc/sys/vm/drop_caches
-            cmp /run/ram /srv/disk && wc -c </run/ram'",
+            cmp /dev/shm/ram /srv/disk && wc -c </dev/shm/ram'",
         place / 64
     ))?;
     assert_eq!(output, (8 << 20).to_string());

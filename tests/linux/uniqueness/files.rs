@@ -12,7 +12,7 @@ const MAKE_UNWRITABLE: &str = r#"set -e
 python3 -c 'import fcntl; fcntl.ioctl(open("/etc/hostname"), 0x40086602, b"\x10\0\x08\0\0\0\0\0")'
 echo other >/tmp/other; mount --bind /tmp/other /etc/machine-id
 mount -o remount,ro,bind /etc/machine-id
-: >/run/calve/identity; mount -o remount,size=64k /run; cat /dev/zero >/run/full || true
+mount -t tmpfs -o size=64k none /run; cat /dev/zero >/run/full || true
 mount -t tmpfs none /sys/fs/cgroup; sync; mount -o remount,ro /"#;
 
 const SHOW: &str = r#"set -e

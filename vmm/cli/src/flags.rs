@@ -98,7 +98,7 @@ pub(crate) struct SandboxFlags {
     /// Forward a host TCP port to the guest. ADDRESS defaults to 127.0.0.1, and PORT 0 is any that is free
     #[arg(short, long, help_heading = help::CONNECTIONS, value_name = "[ADDRESS:]PORT:GUEST_PORT")]
     publish: Vec<String>,
-    /// Mount the host directory HOST at the path GUEST, read-only with :ro
+    /// Mount the host directory or file HOST at the path GUEST, read-only with :ro
     #[arg(short = 'v', alias = "volume")]
     #[arg(long, help_heading = help::CONNECTIONS, value_name = "HOST:GUEST[:ro]")]
     share: Vec<OsString>,

@@ -4,6 +4,7 @@ mod history;
 mod input;
 mod linger;
 mod output;
+mod pid_one;
 mod process;
 mod record;
 mod spawn;
@@ -21,9 +22,10 @@ use calve_wire::{Fields, MAX_PAYLOAD_BYTES, kind};
 use rustix::io::Errno;
 use rustix::process::WaitOptions;
 
+use self::pid_one::Namespaces;
 use self::process::{Process, Progress};
 use self::record::Record;
-use self::spawn::Child;
+use self::spawn::{Child, Place};
 use crate::cgroup::{Cgroup, Draining, NewCgroup};
 use crate::connection::{Connection, Message};
 use crate::failure::{Context, Failure, Result};
@@ -148,12 +150,13 @@ impl Processes {
             Ok(parsed) => parsed,
             Err(failure) => return connection.fail(&failure),
         };
-        let (child, cgroup) = match self.spawn(&command, workload) {
+        let (child, cgroup, namespaces) = match self.spawn(&command, workload) {
             Ok(spawned) => spawned,
             Err(failure) => return connection.fail(&failure),
         };
         self.last_id = self.last_id.wrapping_add(1).max(1);
-        let mut process = Process::new(self.last_id, &command, child, cgroup, connection);
+        let mut process =
+            Process::new(self.last_id, &command, child, cgroup, &namespaces, connection);
         match tag {
             Some(tag) => process.detach(tag, &command),
             None if process.is_main => {}
@@ -162,15 +165,20 @@ impl Processes {
         self.all.push(process);
     }
 
-    fn spawn(&mut self, command: &Command, workload: &mut Workload) -> Result<(Child, Cgroup)> {
+    fn spawn(
+        &mut self,
+        command: &Command,
+        workload: &mut Workload,
+    ) -> Result<(Child, Cgroup, Namespaces)> {
         if command.is_main && self.all.iter().any(|it| it.is_main && it.status().is_none()) {
             let problem = "cannot start a second main process: the main process is still running";
             return Err(Failure::new(Errno::BUSY, problem));
         }
+        let namespaces = Namespaces::choose(command, self.main().and_then(Process::running_init))?;
         let NewCgroup { cgroup, procs } =
             workload.new_cgroup().or_cannot("make", "the command's cgroup")?;
-        match spawn::spawn(command, &procs) {
-            Ok(child) => Ok((child, cgroup)),
+        match spawn::spawn(command, Place { procs: &procs, namespaces: &namespaces }) {
+            Ok(child) => Ok((child, cgroup, namespaces)),
             Err(failure) => {
                 self.draining_cgroups.extend(cgroup.remove_when_empty());
                 Err(failure)

@@ -12,6 +12,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::input::Input;
 use super::linger::Survivors;
 use super::output::Output;
+use super::pid_one::Namespaces;
 use super::record::Record;
 use super::spawn::Child;
 use super::timer::{Alarm, Timer};
@@ -49,6 +50,10 @@ pub(super) struct Process {
     /// Unlike `is_main`, it stays set when a later main process starts.
     started_as_main: bool,
     starts_detached: bool,
+    /// Whether it is process 1 of a namespace.
+    is_init: bool,
+    /// What asks it to end, in place of a `SIGTERM` to all that it started.
+    stop_signal: Option<i32>,
     /// Set until the program runs.
     error_pipe: Option<OwnedFd>,
     /// While it is being ended, `output` gets this only once its children have ended too.
@@ -64,6 +69,7 @@ impl Process {
         command: &Command,
         child: Child,
         cgroup: Cgroup,
+        namespaces: &Namespaces,
         connection: Connection,
     ) -> Self {
         let Child { pid, error_pipe, stdin, stdout, stderr, terminal } = child;
@@ -79,6 +85,8 @@ impl Process {
             cgroup,
             started_as_main: command.is_main,
             starts_detached: command.starts_detached,
+            is_init: namespaces.are_new(),
+            stop_signal: command.stop_signal.map(i32::from).or(namespaces.stop_signal()),
             error_pipe: Some(error_pipe),
             status: None,
             timer: Timer::new(command.timeout),
@@ -106,6 +114,10 @@ impl Process {
 
     pub(super) fn running_pid(&self) -> Option<Pid> {
         self.status().is_none().then_some(self.pid)
+    }
+
+    pub(super) fn running_init(&self) -> Option<Pid> {
+        self.running_pid().filter(|_| self.is_init && self.has_started())
     }
 
     pub(super) fn has_pending_output(&self) -> bool {
@@ -233,7 +245,7 @@ impl Process {
         match self.timer.take_alarm() {
             Some(Alarm::Terminate) => {
                 self.output.cause = cause::TIMED_OUT;
-                self.cgroup.terminate();
+                self.ask_to_end();
             }
             Some(Alarm::Kill) => self.kill(),
             None => {}
@@ -254,13 +266,26 @@ impl Process {
         }
         if !self.timer.is_in_grace() {
             self.output.record_exit(status);
+        } else if self.stop_signal.is_some() {
+            self.cgroup.terminate();
         }
+    }
+
+    /// A process that has a signal of its own ends its children itself.
+    #[allow(unsafe_code)]
+    fn ask_to_end(&self) {
+        let Some((pid, signal)) = self.running_pid().zip(self.stop_signal) else {
+            return self.cgroup.terminate();
+        };
+        // SAFETY: no memory is involved. rustix has no safe way to send a real-time signal.
+        unsafe { libc::kill(pid.as_raw_nonzero().get(), signal) };
+        let _ = kill_process(pid, Signal::CONT);
     }
 
     /// Sends `SIGTERM` to all that it started, and `SIGKILL` to what is left after `grace`.
     pub(super) fn terminate(&mut self, grace: Duration) {
         self.timer.begin_grace(grace);
-        self.cgroup.terminate();
+        self.ask_to_end();
     }
 
     /// Makes it a detached process, whose output is kept from here on.

@@ -8,7 +8,7 @@
 use std::convert::Infallible;
 use std::ffi::{CString, c_char};
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::fchown;
 
 use calve_wire::kind;
@@ -18,6 +18,7 @@ use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::process::Pid;
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
+use super::pid_one::Namespaces;
 use super::terminal::{self, Terminal};
 use crate::failure::{Context, Failure, Result, check};
 use crate::files::as_path;
@@ -27,8 +28,8 @@ use crate::{child, fd};
 
 const DEFAULT_PATH: &[u8] = b"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const DEFAULT_TERM: &[u8] = b"TERM=xterm";
-/// As many as `select` can handle. A program can raise it.
-const DEFAULT_FD_LIMIT: RawFd = 1024;
+/// Tells an init system that the hardware and the kernel's settings are not its to manage.
+const CONTAINER: &[u8] = b"container=calve";
 
 /// A new process, and the agent's ends of its pipes or terminal, none of which blocks.
 pub(super) struct Child {
@@ -43,50 +44,62 @@ pub(super) struct Child {
 /// The program's stdin, stdout and stderr.
 type Streams<'a> = [&'a OwnedFd; 3];
 
-/// The child joins the cgroup whose `cgroup.procs` is `procs`.
-pub(super) fn spawn(command: &Command, procs: &File) -> Result<Child> {
+/// Where the child goes.
+#[derive(Clone, Copy)]
+pub(super) struct Place<'a> {
+    /// The `cgroup.procs` of its cgroup.
+    pub(super) procs: &'a File,
+    pub(super) namespaces: &'a Namespaces,
+}
+
+pub(super) fn spawn(command: &Command, place: Place) -> Result<Child> {
     let spawned = match command.terminal_size {
-        Some(size) => spawn_on_terminal(command, size, procs),
-        None => spawn_with_pipes(command, procs),
+        Some(size) => spawn_on_terminal(command, size, place),
+        None => spawn_with_pipes(command, place),
     };
     spawned.or_cannot("start a process for", as_path(command.arguments[0]))
 }
 
-fn spawn_with_pipes(command: &Command, procs: &File) -> rustix::io::Result<Child> {
+fn spawn_with_pipes(command: &Command, place: Place) -> rustix::io::Result<Child> {
     let (its_stdin, stdin) = fd::pipe()?;
     let (stdout, its_stdout) = fd::pipe()?;
     let (stderr, its_stderr) = fd::pipe()?;
     for end in [&stdin, &stdout, &stderr] {
         fd::set_blocking(end, false)?;
     }
-    let (pid, error_pipe) = fork(command, [&its_stdin, &its_stdout, &its_stderr], procs)?;
+    let (pid, error_pipe) = fork(command, [&its_stdin, &its_stdout, &its_stderr], place)?;
     Ok(Child { pid, error_pipe, stdin, stdout, stderr: Some(stderr), terminal: None })
 }
 
 fn spawn_on_terminal(
     command: &Command,
     size: TerminalSize,
-    procs: &File,
+    place: Place,
 ) -> rustix::io::Result<Child> {
     let Terminal { master, peer } = terminal::open(size)?;
     let stdin = fcntl_dupfd_cloexec(&master, 0)?;
     let stdout = fcntl_dupfd_cloexec(&master, 0)?;
-    let (pid, error_pipe) = fork(command, [&peer; 3], procs)?;
+    let (pid, error_pipe) = fork(command, [&peer; 3], place)?;
     Ok(Child { pid, error_pipe, stdin, stdout, stderr: None, terminal: Some(master) })
 }
 
 /// Returns the child, and the read end of its error pipe.
-fn fork(command: &Command, streams: Streams, procs: &File) -> rustix::io::Result<(Pid, OwnedFd)> {
+fn fork(command: &Command, streams: Streams, place: Place) -> rustix::io::Result<(Pid, OwnedFd)> {
     let (error_reader, error_writer) = fd::pipe()?;
     fd::set_blocking(&error_reader, false)?;
-    let pid = child::fork(|| {
+    let pid = place.namespaces.fork(|| {
         // This comes before it can freeze, or it would hold other programs' pipes open.
         let [stdin, stdout, stderr] = streams.map(AsFd::as_fd);
-        child::close_other_fds(&[stdin, stdout, stderr, error_writer.as_fd(), procs.as_fd()]);
-        let frame = match set_up_child(command, streams, procs) {
+        let (errors, procs) = (error_writer.as_fd(), place.procs.as_fd());
+        let mounts = place.namespaces.fd().unwrap_or(procs);
+        child::close_other_fds(&[stdin, stdout, stderr, errors, procs, mounts]);
+        let frame = match set_up_child(command, streams, place) {
             Ok(user) => {
                 let home = [&b"HOME="[..], &user.home].concat();
-                let environment = full_environment(command, &home);
+                let name = [b"HOSTNAME=", rustix::system::uname().nodename().to_bytes()].concat();
+                let mut defaults = vec![&home[..], &name];
+                defaults.extend(place.namespaces.are_new().then_some(CONTAINER));
+                let environment = full_environment(command, &defaults);
                 let attempt = |path: &[u8]| {
                     let Err(errno) = execve(path, &command.arguments, &environment);
                     errno
@@ -101,9 +114,9 @@ fn fork(command: &Command, streams: Streams, procs: &File) -> rustix::io::Result
     Ok((pid, error_reader))
 }
 
-fn set_up_child(command: &Command, streams: Streams, procs: &File) -> Result<User> {
+fn set_up_child(command: &Command, streams: Streams, place: Place) -> Result<User> {
     rustix::process::setsid().or_cannot("start", "a session")?;
-    rustix::io::write(procs, b"0").or_cannot("join", "the command's cgroup")?;
+    rustix::io::write(place.procs, b"0").or_cannot("join", "the command's cgroup")?;
     let user = User::find(command.user)?;
     redirect(streams, user.uid).or_cannot("set up", "the standard streams")?;
     if command.terminal_size.is_some() {
@@ -111,7 +124,7 @@ fn set_up_child(command: &Command, streams: Streams, procs: &File) -> Result<Use
             .or_cannot("set", "the controlling terminal")?;
     }
     rustix::process::umask(Mode::from_raw_mode(0o022));
-    child::limit_fds(DEFAULT_FD_LIMIT).or_cannot("lower", "RLIMIT_NOFILE")?;
+    place.namespaces.enter()?;
     user.switch_to().or_cannot("switch to the user", as_path(command.user))?;
     if !command.workdir.is_empty() {
         let workdir = as_path(command.workdir);
@@ -133,9 +146,9 @@ fn redirect(streams: Streams, uid: u32) -> std::io::Result<()> {
 }
 
 /// The defaults and the command's variables. The last value of a name counts.
-fn full_environment<'a>(command: &Command<'a>, home: &'a [u8]) -> Vec<&'a [u8]> {
+fn full_environment<'a>(command: &Command<'a>, defaults: &[&'a [u8]]) -> Vec<&'a [u8]> {
     let name = |variable| split(variable, b'=').next();
-    let mut all = vec![DEFAULT_PATH, home];
+    let mut all = [&[DEFAULT_PATH], defaults].concat();
     if command.terminal_size.is_some() {
         all.push(DEFAULT_TERM);
     }
@@ -231,8 +244,8 @@ mod tests {
         let environment = vec![&b"A=1"[..], b"PATH=/x", b"AB=2", b"A=3="];
         let mut command = Command { environment, ..Command::default() };
         let expected = [&b"HOME=/"[..], b"PATH=/x", b"AB=2", b"A=3="];
-        assert_eq!(full_environment(&command, b"HOME=/"), expected);
+        assert_eq!(full_environment(&command, &[b"HOME=/"]), expected);
         command.terminal_size = Some(TerminalSize { rows: 1, columns: 1 });
-        assert!(full_environment(&command, b"HOME=/").contains(&DEFAULT_TERM));
+        assert!(full_environment(&command, &[b"HOME=/"]).contains(&DEFAULT_TERM));
     }
 }

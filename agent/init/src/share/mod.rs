@@ -1,12 +1,12 @@
-//! Mounts shared directories.
+//! Mounts shared directories and files.
 
 mod lock_waits;
 
 use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use calve_wire::Fields;
-use calve_wire::share::{READ_ONLY, VIRTIO_FS};
+use calve_wire::share::{FILE_NAME, ONE_FILE, READ_ONLY, VIRTIO_FS};
 use rustix::fs::{CWD, OFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, OpenTreeFlags};
@@ -21,18 +21,34 @@ const NINEP_OPTIONS: &std::ffi::CStr =
 #[derive(Default)]
 pub(crate) struct Shares {
     virtio_fs_roots: Vec<File>,
+    /// Where single files are mounted.
+    pub(crate) files: Vec<PathBuf>,
 }
 
 impl Shares {
-    /// Mounts a directory of the host's, and makes the directories that lead to the mount point.
+    /// Mounts a share, and makes the directories that lead to the mount point.
     pub(crate) fn mount(&mut self, mut fields: Fields) -> Result {
         let tag = fields.bytes()?;
         let target = as_path(fields.bytes()?);
         let options = fields.u8()?;
-        let directories: Vec<_> = target.ancestors().filter(|it| it.parent().is_some()).collect();
-        for directory in directories.into_iter().rev() {
-            files::make_directory(directory, 0o755)?;
+        if options & ONE_FILE == 0 {
+            return self.mount_directory(tag, target, options);
         }
+        let directory = Path::new(files::AGENT_DIRECTORY).join(as_path(tag));
+        self.mount_directory(tag, &directory, options)?;
+        make_directories(target.parent().unwrap_or(target))?;
+        let flags = OFlags::RDONLY | OFlags::CREATE | OFlags::NONBLOCK;
+        files::open_at(CWD, target, flags, 0o644)
+            .and_then(|_| rustix::mount::mount_bind(directory.join(FILE_NAME), target))
+            .or_cannot("mount a shared file on", target)?;
+        // The mount is where any symlink leads.
+        self.files.extend(target.canonicalize());
+        self.files.push(target.into());
+        Ok(())
+    }
+
+    fn mount_directory(&mut self, tag: &[u8], target: &Path, options: u8) -> Result {
+        make_directories(target)?;
         let mut flags = MountFlags::NOSUID | MountFlags::NODEV;
         flags.set(MountFlags::RDONLY, options & READ_ONLY != 0);
         let is_virtio_fs = options & VIRTIO_FS != 0;
@@ -58,6 +74,11 @@ impl Shares {
             let _ = rustix::fs::syncfs(root);
         }
     }
+}
+
+fn make_directories(path: &Path) -> Result {
+    let directories: Vec<_> = path.ancestors().filter(|it| it.parent().is_some()).collect();
+    directories.into_iter().rev().try_for_each(|it| files::make_directory(it, 0o755).map(drop))
 }
 
 /// Opens a mount's root through a copy of the mount, so that the original can still be unmounted.

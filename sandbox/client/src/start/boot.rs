@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
+use calve_agent::Agent;
 use calve_home::user_cache;
 use calve_image::{Cache, Image};
 use calve_protocol::launch::Transports;
@@ -25,6 +26,8 @@ pub(super) struct Boot {
     pub(super) transports: Transports,
     pub(super) is_linux: bool,
     pub(super) image_command: ImageCommand,
+    /// The directories that the image declares for its data.
+    volumes: Vec<PathBuf>,
     /// What to add to the message if the guest does not come up.
     pub(super) hint: String,
 }
@@ -46,6 +49,7 @@ impl Boot {
             transports: Transports::default(),
             is_linux: false,
             image_command: Default::default(),
+            volumes: Vec::new(),
             hint: String::new(),
         };
         manifest.shares = shares::for_boot(&builder.shares)?;
@@ -102,6 +106,15 @@ impl Boot {
         Ok(boot)
     }
 
+    /// Makes the working directory and the volumes, where those are missing. If that fails, so does
+    /// the command that needs one, with the reason.
+    pub(super) fn make_directories(&self, agent: &Agent, manifest: &Manifest) {
+        let workdir = manifest.defaults.workdir.as_ref().map(Text::to_path_buf);
+        for path in workdir.iter().chain(&self.volumes).filter(|_| self.is_linux) {
+            let _ = agent.files(None, true).make_directory(&Path::new("/").join(path), true);
+        }
+    }
+
     fn apply_image_config(&mut self, Image { config, .. }: &Image, manifest: &mut Manifest) {
         let env = config.env.iter().filter_map(|entry| entry.split_once('='));
         manifest.defaults = Defaults {
@@ -109,8 +122,12 @@ impl Boot {
             workdir: (!config.working_dir.is_empty()).then(|| Text::new(&config.working_dir)),
             user: (!config.user.is_empty()).then(|| config.user.clone()),
         };
+        self.volumes = config.volumes.iter().map(PathBuf::from).collect();
+        // This is how an image clears its base's entry point.
+        let entry_point = if config.entrypoint == [""] { &[] } else { &config.entrypoint[..] };
         self.image_command = ImageCommand {
-            entry_point: config.entrypoint.iter().map(OsString::from).collect(),
+            entry_point: entry_point.iter().map(OsString::from).collect(),
+            stop_signal: crate::signal::parse(&config.stop_signal),
             default_args: config.cmd.iter().map(OsString::from).collect(),
         };
     }

@@ -21,7 +21,7 @@ use calve_protocol::takeover::Takeover;
 use calve_protocol::{Fd, Subnet, Text, channel, random_hex};
 
 use super::plan::{Files, Plan};
-use super::shares;
+use super::{resolver, shares};
 use crate::connection::{Connection, deadline_after};
 use crate::error::{During, from_agent, from_protocol, from_wire};
 use crate::owner::Owner;
@@ -97,6 +97,10 @@ impl Plan<'_> {
         let mut warnings = self.set_up_guest(&sandbox.connection, &identity)?;
         warnings.extend(self.secrets.keep_in(&sandbox.connection.directory));
         sandbox.connection.record.info.warnings.extend(warnings);
+        if let Files::Boot(boot) = &self.files {
+            let agent = sandbox.connection.agent_at(Directory::STARTING_AGENT);
+            boot.make_directories(&agent, &self.manifest);
+        }
         if learns_start {
             let _ = sandbox.connection.send(&Request::Identified);
         }
@@ -282,7 +286,9 @@ impl Plan<'_> {
         }
         let network = address.map(|address| self.guest_network(Subnet::of_guest(address)));
         let hostname = place.map_or(name, |place| &place.member.name).into();
-        Ok(Identity { hostname, network, message: format!("{message}\n").into() })
+        let has_egress = self.manifest.network == NetworkKind::User;
+        let search_list = if has_egress { resolver::search_list() } else { String::new() };
+        Ok(Identity { hostname, network, message: format!("{message}\n").into(), search_list })
     }
 
     /// What the guest is told about its network.

@@ -9,6 +9,7 @@ mod linux;
 mod plan;
 mod pool;
 mod pool_socket;
+mod resolver;
 mod secrets;
 mod shares;
 mod successor;

@@ -1,5 +1,6 @@
 //! Which directories a new sandbox gets, and their mounts in the guest.
 
+use std::fs::File;
 use std::path::{Component, PathBuf};
 use std::time::Instant;
 
@@ -33,12 +34,18 @@ pub(crate) fn for_boot(given: &[Share]) -> Result<Vec<Share>> {
             return Err(Error::Config(format!("two directories are shared at {guest:?}")));
         }
         let host = PathBuf::from(share.host.to_os_string());
+        let is_file = host.is_file();
+        let opened = if is_file { File::open(&host).map(drop) } else { host.read_dir().map(drop) };
         // The supervisor has a different working directory.
-        let directory = host.read_dir().and_then(|_| host.canonicalize());
-        let directory = directory.during(|| format!("share the directory {host:?}"))?;
-        shares.push(Share::new(directory, guest, share.is_read_only));
+        let path = opened.and_then(|()| host.canonicalize());
+        let path = path.during(|| format!("share the {} {host:?}", kind_name(is_file)))?;
+        shares.push(Share { is_file, ..Share::new(path, guest, share.is_read_only) });
     }
     Ok(shares)
+}
+
+fn kind_name(is_file: bool) -> &'static str {
+    if is_file { "file" } else { "directory" }
 }
 
 /// Replaces the host directories of the parent's shares with the caller's. A hostile snapshot could
@@ -57,14 +64,21 @@ pub(crate) fn for_clone(manifest: &mut Manifest, given: &[Share], is_trusted: bo
         match given.iter().position(|new| new.guest_path() == guest) {
             Some(index) => {
                 let new = given.remove(index);
+                if new.is_file != share.is_file {
+                    let kind = kind_name(share.is_file);
+                    return Err(Error::Config(format!(
+                        "the parent shared a {kind} at {guest:?}, so its clones need a {kind} too"
+                    )));
+                }
                 share.host = new.host;
                 share.is_read_only |= new.is_read_only;
             }
             None if is_trusted || !manifest.has_disk && share.is_host_tools() => {}
             None => {
                 return Err(Error::Config(format!(
-                    "the snapshot has a shared directory at {guest:?}; give its clones one too, with \
-                     --share HOST:GUEST"
+                    "the snapshot has a shared {} at {guest:?}; give its clones one too, with \
+                     --share HOST:GUEST",
+                    kind_name(share.is_file)
                 )));
             }
         }
@@ -83,8 +97,13 @@ pub(crate) fn mount_all(
     deadline: Option<Instant>,
 ) -> calve_agent::Result<()> {
     for (index, share) in shares.iter().enumerate() {
-        let mount = if share.is_virtio_fs { Agent::mount_virtio_fs } else { Agent::mount };
-        mount(agent, &Share::mount_tag(index), &share.guest_path(), share.is_read_only, deadline)?;
+        let (tag, target) = (Share::mount_tag(index), share.guest_path());
+        let Share { is_read_only, is_virtio_fs, is_file, .. } = *share;
+        match (is_file, is_virtio_fs) {
+            (true, _) => agent.mount_file(&tag, &target, is_read_only, is_virtio_fs, deadline),
+            (false, true) => agent.mount_virtio_fs(&tag, &target, is_read_only, deadline),
+            (false, false) => agent.mount(&tag, &target, is_read_only, deadline),
+        }?;
     }
     Ok(())
 }

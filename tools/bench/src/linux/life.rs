@@ -23,7 +23,7 @@ const SNAPSHOT: &str = "life.snap";
 const EARLY_RUNS: u32 = 3;
 /// Writes 10 MiB of new bytes to a file in RAM.
 const CHANGE: [&str; 6] =
-    ["dd", "if=/dev/urandom", "of=/run/change", "bs=1M", "count=10", "conv=notrunc"];
+    ["dd", "if=/dev/urandom", "of=/dev/shm/change", "bs=1M", "count=10", "conv=notrunc"];
 
 const SAVES: [&str; 4] =
     ["checkpoint of a clone", "suspend of a clone", "checkpoint, booted", "suspend, booted"];
