@@ -51,8 +51,8 @@ fn fuzz_manifest() {
     ]);
     // It only signs URLs and checks responses: nothing is sent.
     let bucket = |name: &str| {
-        let variable = |name: &str| settings.get(name).map(|&value| value.into());
-        Bucket::new(name, variable, Duration::ZERO, Duration::ZERO).unwrap()
+        let variables = settings.iter().map(|(&name, &value)| (name.into(), value.into()));
+        Bucket::new(name, variables, Duration::ZERO, Duration::ZERO).unwrap()
     };
     let checker = bucket("bucket");
     let mut store = Store::open("file:///absent/x".parse().unwrap(), Duration::ZERO).unwrap();
@@ -128,7 +128,7 @@ fn check_location(text: &str, bucket: impl Fn(&str) -> Bucket) {
     let Ok(location) = text.parse::<Location>() else { return };
     assert!(Location::is_url(text) && location.to_string() == text);
     let Root::Bucket(name) = &location.root else { return };
-    let url: Uri = bucket(name).url_to_get(&location.name).parse().unwrap();
+    let url: Uri = bucket(name).url_to_get(&location.name).unwrap().parse().unwrap();
     let encode = |byte: u8| match byte.is_ascii_alphanumeric() || b"-._~/".contains(&byte) {
         true => char::from(byte).into(),
         false => format!("%{byte:02X}"),

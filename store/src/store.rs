@@ -30,7 +30,7 @@ pub struct Store {
 }
 
 impl Store {
-    /// Reads the credentials and `CALVE_STORE_PATIENCE` from the environment. It sends nothing yet.
+    /// Reads its settings from the environment and the AWS profile. It sends nothing yet.
     pub fn from_env(location: Location) -> Result<Self> {
         Self::open(location, settings::timeout()?)
     }

@@ -87,8 +87,10 @@ pub(crate) fn open(location: &Location, timeout: Duration) -> Result<Box<dyn Obj
     let limit = timeout.min(YEAR) + GRACE;
     Ok(Box::new(match &location.root {
         Root::Bucket(name) => {
-            let variable = |name: &str| std::env::var(name).ok();
-            TimeLimited::new(bucket::Bucket::new(name, variable, timeout.min(GRACE), limit)?, limit)
+            let variables = std::env::vars_os()
+                .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+            let bucket = bucket::Bucket::new(name, variables, timeout.min(GRACE), limit)?;
+            TimeLimited::new(bucket, limit)
         }
         Root::Directory(path) => {
             TimeLimited::new(directory::Directory::new(path, &location.name), limit)

@@ -52,7 +52,7 @@ impl S3Server {
     }
 
     /// The environment variables that point a client at it, directly or through the relay.
-    pub fn variables(&self, is_relayed: bool) -> [(&'static str, String); 5] {
+    pub fn variables(&self, is_relayed: bool) -> [(&'static str, String); 8] {
         let endpoint = format!("http://{}", if is_relayed { RELAY_ADDRESS } else { ADDRESS });
         [
             ("AWS_ENDPOINT_URL", endpoint.clone()),
@@ -60,6 +60,9 @@ impl S3Server {
             ("AWS_ACCESS_KEY_ID", KEY.into()),
             ("AWS_SECRET_ACCESS_KEY", SECRET.into()),
             ("AWS_SESSION_TOKEN", String::new()),
+            ("AWS_PROFILE", String::new()),
+            ("AWS_CONFIG_FILE", "/dev/null".into()),
+            ("AWS_SHARED_CREDENTIALS_FILE", "/dev/null".into()),
         ]
     }
 

@@ -236,6 +236,22 @@ fn a_carriage_return_after_each_variable_changes_nothing() -> Result<()> {
     Ok(())
 }
 
+/// The process gives a key that the server does not know, and then the right one.
+#[test]
+fn a_profiles_credentials_are_fetched_again_when_they_are_refused() -> Result<()> {
+    require!(Kvm, Root, S3);
+    let Site { workspace, server: _server, sum, .. } = &Site::new()?;
+    let answer =
+        workspace.sh(r#"json='{"Version": 1, "AccessKeyId": "%s", "SecretAccessKey": "%s"}'
+        printf "$json" $AWS_ACCESS_KEY_ID $AWS_SECRET_ACCESS_KEY >new; printf "$json" old old >keys
+        echo 'cat keys; cp new keys' >issue
+        printf '[profile job]\ncredential_process = sh issue\n' >config
+        export AWS_PROFILE=job AWS_CONFIG_FILE=config AWS_ACCESS_KEY_ID= AWS_SECRET_ACCESS_KEY=
+        calve push snap s3://bucket/x >&2; calve clone s3://bucket/x -- sum 16"#)?;
+    assert_eq!(&answer, sum);
+    Ok(())
+}
+
 /// The library reads this process's environment and uses its network, so the test runs itself again
 /// with those of the site.
 #[test]

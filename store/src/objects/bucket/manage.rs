@@ -15,7 +15,8 @@ const MAX_PAGE_LEN: usize = 16 << 20;
 impl Bucket {
     /// See [`Objects::list`](crate::objects::Objects::list).
     pub(super) fn list_objects(&self, prefix: &str, token: Option<&str>) -> Result<Page> {
-        let mut action = self.bucket.list_objects_v2(self.credentials.as_ref());
+        let credentials = self.credentials.current()?;
+        let mut action = self.bucket.list_objects_v2(credentials.as_ref());
         // Some servers claim to have encoded their keys and have not. No name needs encoding.
         action.query_mut().remove("encoding-type");
         action.with_delimiter("/");
@@ -53,7 +54,8 @@ impl Bucket {
     }
 
     pub(super) fn remove_object(&self, key: &str) -> Result<()> {
-        let url = self.bucket.delete_object(self.credentials.as_ref(), key).sign(SIGNATURE_LIFE);
+        let credentials = self.credentials.current()?;
+        let url = self.bucket.delete_object(credentials.as_ref(), key).sign(SIGNATURE_LIFE);
         self.check_response(key, self.agent.delete(url.as_str()).call()).map(drop)
     }
 }

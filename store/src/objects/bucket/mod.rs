@@ -1,10 +1,14 @@
-//! An S3 bucket as a store. Its endpoint, region and credentials come from the environment.
+//! An S3 bucket as a store. Its endpoint, region and credentials come from variables and from
+//! the user's profile.
 
+mod credentials;
 mod manage;
 mod renew;
+mod surroundings;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashMap;
 use std::io::{ErrorKind, Read};
 use std::path::Path;
 use std::sync::Arc;
@@ -12,12 +16,13 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use md5::{Digest, Md5};
-use rusty_s3::{Credentials, S3Action, UrlStyle};
+use rusty_s3::{S3Action, UrlStyle};
 use ureq::http::Response;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 use url::{Host, Url};
 
+use self::credentials::Credentials;
 #[cfg(test)]
 pub(crate) use self::manage::parse_page;
 use self::renew::Observations;
@@ -31,7 +36,7 @@ const SIGNATURE_LIFE: Duration = Duration::from_secs(15 * 60);
 
 pub(crate) struct Bucket {
     bucket: rusty_s3::Bucket,
-    credentials: Option<Credentials>,
+    credentials: Credentials,
     agent: Agent,
     observations: Observations,
 }
@@ -40,45 +45,31 @@ impl Bucket {
     /// Each read or write of a request may take `step`, and the whole request `limit`.
     pub(crate) fn new(
         name: &str,
-        variable: impl Fn(&str) -> Option<String>,
+        variables: impl IntoIterator<Item = (String, String)>,
         step: Duration,
         limit: Duration,
     ) -> Result<Self> {
         // A file of variables that was saved on Windows leaves a CR after each.
-        let variable =
-            |name: &str| Some(variable(name)?.trim().to_owned()).filter(|it| !it.is_empty());
-        let bucket = locate(name, variable)?;
-        let (url, step) = (bucket.base_url(), Some(step));
-        let mut config = Agent::config_builder()
-            .user_agent(concat!("calve/", env!("CARGO_PKG_VERSION")))
-            .http_status_as_error(false)
-            .max_redirects(0)
-            .max_idle_connections(TRANSFERS)
-            .max_idle_connections_per_host(TRANSFERS)
-            .timeout_global(Some(limit))
-            .timeout_resolve(step)
-            .timeout_connect(step)
-            .timeout_per_write(step)
-            .timeout_per_read(step);
-        if url.scheme() == "https" {
-            config = config.tls_config(tls(variable("AWS_CA_BUNDLE"))?);
-        }
-        // ureq's own reading of NO_PROXY has no networks and no ports.
-        if is_loopback(url) || proxyvars::no_proxy().is_some_and(|it| it.matches(url.as_str())) {
-            config = config.proxy(None);
-        }
-        let keys = variable("AWS_ACCESS_KEY_ID").zip(variable("AWS_SECRET_ACCESS_KEY"));
-        let credentials = keys.map(|(key, secret)| match variable("AWS_SESSION_TOKEN") {
-            Some(token) => Credentials::new_with_token(key, secret, token),
-            None => Credentials::new(key, secret),
-        });
-        let agent = config.build().new_agent();
-        Ok(Self { bucket, credentials, agent, observations: Observations::default() })
+        let variables = variables.into_iter().map(|(name, value)| (name, value.trim().to_owned()));
+        let variables: HashMap<_, _> = variables.filter(|(_, value)| !value.is_empty()).collect();
+        let bundle = variables.get("AWS_CA_BUNDLE").cloned();
+        let own_endpoint = variables.get("AWS_ENDPOINT_URL_S3").cloned();
+        let agent_for = move |url: &Url| agent(url, bundle.clone(), step, limit);
+        let (context, profile) = surroundings::open(variables, agent_for.clone())?;
+        let endpoint = own_endpoint.or(profile.endpoint_url().map(Into::into));
+        let bucket = locate(name, context.env_var("AWS_REGION").unwrap_or_default(), endpoint)?;
+        Ok(Self {
+            agent: agent_for(bucket.base_url())?,
+            bucket,
+            credentials: Credentials::new(context, profile),
+            observations: Observations::default(),
+        })
     }
 
     /// Where a request for `key` goes, with its signature.
-    pub(crate) fn url_to_get(&self, key: &str) -> String {
-        self.bucket.get_object(self.credentials.as_ref(), key).sign(SIGNATURE_LIFE).into()
+    pub(crate) fn url_to_get(&self, key: &str) -> Result<String> {
+        let credentials = self.credentials.current()?;
+        Ok(self.bucket.get_object(credentials.as_ref(), key).sign(SIGNATURE_LIFE).into())
     }
 
     /// The body of a successful response, or `None` if there is no such object.
@@ -104,21 +95,24 @@ impl Bucket {
             (302 | 307 | 408 | 409 | 429 | 500 | 502.., _)
             | (_, "RequestTimeout" | "IncompleteBody" | "BadDigest") => (Retry::UntilTimeout, ""),
             (_, "ExpiredToken" | "InvalidToken" | "TokenRefreshRequired") => {
-                (Retry::Never, "; get new credentials")
+                (self.credentials.note_refusal(), "; get new credentials")
             }
             (_, "InvalidObjectState") => (Retry::Never, "; restore the archived object"),
-            (401 | 403, _) if self.credentials.is_none() => {
-                (Retry::Never, "; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
-            }
+            (401 | 403, _) if self.credentials.are_absent() => (
+                Retry::Never,
+                "; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or for an \
+                 instance's role AWS_EC2_METADATA_DISABLED=false",
+            ),
             (403, "AccessDenied" | "") => (
                 Retry::Never,
                 "; check the credentials' rights: without s3:ListBucket, a missing object \
                  gets this answer too",
             ),
             // The answer to HEAD has no code.
-            (401 | 403, _) | (400, "") => {
-                (Retry::Never, "; check the credentials, their rights and this host's clock")
-            }
+            (401 | 403, _) | (400, "") => (
+                self.credentials.note_refusal(),
+                "; check the credentials, their rights and this host's clock",
+            ),
             _ => (Retry::Never, ""),
         };
         let answer = format!("{} answered {status} {code}", self.server());
@@ -160,7 +154,7 @@ type Reply = std::result::Result<Response<Body>, ureq::Error>;
 
 impl Objects for Bucket {
     fn get(&self, key: &str, limit: usize) -> Result<Option<Vec<u8>>> {
-        let body = self.check_response(key, self.agent.get(self.url_to_get(key)).call())?;
+        let body = self.check_response(key, self.agent.get(self.url_to_get(key)?).call())?;
         let bytes = body.map(|body| read_up_to(body.into_reader(), limit)).transpose();
         bytes.map_err(|cause| self.unreachable(cause.into()))
     }
@@ -174,7 +168,8 @@ impl Objects for Bucket {
     }
 
     fn put(&self, key: &str, bytes: &[u8]) -> Result<()> {
-        let url = self.bucket.put_object(self.credentials.as_ref(), key).sign(SIGNATURE_LIFE);
+        let credentials = self.credentials.current()?;
+        let url = self.bucket.put_object(credentials.as_ref(), key).sign(SIGNATURE_LIFE);
         // The signature does not cover the body. Of the checksums, only this one works everywhere.
         let md5 = BASE64_STANDARD.encode(Md5::digest(bytes));
         let request = self.agent.put(url.as_str()).header("Content-MD5", md5);
@@ -197,11 +192,35 @@ impl Objects for Bucket {
     }
 }
 
-fn is_loopback(url: &Url) -> bool {
+/// A client for the server of `url`, which trusts the certificates in `bundle` or else the host's.
+fn agent(url: &Url, bundle: Option<String>, step: Duration, limit: Duration) -> Result<Agent> {
+    let mut config = Agent::config_builder()
+        .user_agent(concat!("calve/", env!("CARGO_PKG_VERSION")))
+        .http_status_as_error(false)
+        .max_redirects(0)
+        .max_idle_connections(TRANSFERS)
+        .max_idle_connections_per_host(TRANSFERS)
+        .timeout_global(Some(limit))
+        .timeout_resolve(Some(step))
+        .timeout_connect(Some(step))
+        .timeout_per_write(Some(step))
+        .timeout_per_read(Some(step));
+    if url.scheme() == "https" {
+        config = config.tls_config(tls(bundle)?);
+    }
+    // ureq's own reading of NO_PROXY has no networks and no ports.
+    if is_local(url) || proxyvars::no_proxy().is_some_and(|it| it.matches(url.as_str())) {
+        config = config.proxy(None);
+    }
+    Ok(config.build().new_agent())
+}
+
+/// Whether it is on this host or is its metadata service, which no proxy can reach.
+fn is_local(url: &Url) -> bool {
     match url.host() {
         Some(Host::Domain(name)) => name == "localhost",
-        Some(Host::Ipv4(address)) => address.is_loopback(),
-        Some(Host::Ipv6(address)) => address.is_loopback(),
+        Some(Host::Ipv4(address)) => address.is_loopback() || address.is_link_local(),
+        Some(Host::Ipv6(it)) => it.is_loopback() || it.segments().starts_with(&[0xfd00, 0xec2]),
         None => false,
     }
 }
@@ -211,15 +230,13 @@ fn is_region(text: &str) -> bool {
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
 }
 
-fn locate(name: &str, variable: impl Fn(&str) -> Option<String>) -> Result<rusty_s3::Bucket> {
-    let first_of = |names: [&str; 2]| names.into_iter().find_map(&variable);
-    let region = first_of(["AWS_REGION", "AWS_DEFAULT_REGION"]).unwrap_or("us-east-1".into());
+/// `chosen` is a server in place of Amazon's.
+fn locate(name: &str, region: String, chosen: Option<String>) -> Result<rusty_s3::Bucket> {
     if !is_region(&region) {
         return Err(Error::invalid_input(format!(
             "AWS_REGION is {region:?}, which is not the name of a region"
         )));
     }
-    let chosen = first_of(["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"]);
     // Amazon's certificates cover one label before the endpoint's name.
     let is_label = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
     let style = if chosen.is_none() && is_label { UrlStyle::VirtualHost } else { UrlStyle::Path };

@@ -62,7 +62,8 @@ impl Bucket {
     }
 
     pub(super) fn find(&self, key: &str) -> Result<Option<Found>> {
-        let url = self.bucket.head_object(self.credentials.as_ref(), key).sign(SIGNATURE_LIFE);
+        let credentials = self.credentials.current()?;
+        let url = self.bucket.head_object(credentials.as_ref(), key).sign(SIGNATURE_LIFE);
         let reply = self.agent.head(url.as_str()).call();
         let headers = reply.as_ref().map(|reply| reply.headers().clone()).unwrap_or_default();
         let exists = self.check_response(key, reply)?.is_some();
@@ -80,7 +81,8 @@ impl Bucket {
         let source = format!("/{}/{encoded}", self.bucket.name());
         // S3 refuses a copy onto itself that replaces nothing.
         let headers = [("x-amz-copy-source", &*source), ("x-amz-metadata-directive", "REPLACE")];
-        let mut action = self.bucket.put_object(self.credentials.as_ref(), key);
+        let credentials = self.credentials.current()?;
+        let mut action = self.bucket.put_object(credentials.as_ref(), key);
         for (name, value) in headers {
             action.headers_mut().insert(name, value);
         }

@@ -9,14 +9,14 @@ use super::*;
 const MINUTE: Duration = Duration::from_secs(60);
 
 fn bucket(name: &str, set: &[(&str, &str)], limit: Duration) -> Result<Bucket> {
-    let variable = |name: &str| Some(set.iter().find(|it| it.0 == name)?.1.to_owned());
-    Bucket::new(name, variable, MINUTE, limit)
+    Bucket::new(name, set.iter().map(|&(name, value)| (name.into(), value.into())), MINUTE, limit)
 }
 
 #[test]
 fn the_standard_variables_choose_the_address() {
-    let address =
-        |name, set: &[_]| bucket(name, set, MINUTE).map(|it| it.url_to_get("")).unwrap_or_default();
+    let address = |name, set: &[_]| {
+        bucket(name, set, MINUTE).and_then(|it| it.url_to_get("")).unwrap_or_default()
+    };
     let (region, general) = (("AWS_REGION", "r-1"), ("AWS_ENDPOINT_URL", "http://general:1"));
     assert_eq!(address("b", &[region]), "https://b.s3.r-1.amazonaws.com/");
     assert_eq!(address("b.c", &[region]), "https://s3.r-1.amazonaws.com/b.c/");
@@ -30,6 +30,20 @@ fn the_standard_variables_choose_the_address() {
     ] {
         assert!(bucket("b", &[wrong], MINUTE).err().unwrap().message.starts_with(wrong.0));
     }
+}
+
+#[test]
+fn a_profile_chooses_the_address_unless_a_variable_does() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "[default]\nregion = r-2\n[profile own]\nendpoint_url = http://own:1\n")
+        .unwrap();
+    let address = |other| {
+        let set = [("AWS_CONFIG_FILE", file.path().to_str().unwrap()), other];
+        bucket("b", &set, MINUTE).unwrap().bucket.base_url().to_string()
+    };
+    assert_eq!(address(("AWS_REGION", "")), "https://b.s3.r-2.amazonaws.com/");
+    assert_eq!(address(("AWS_REGION", "r-1\r")), "https://b.s3.r-1.amazonaws.com/");
+    assert_eq!(address(("AWS_PROFILE", "own")), "http://own:1/b/");
 }
 
 #[test]
