@@ -8,12 +8,12 @@ use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, SystemTime};
 
 use ring::digest::{Context, SHA256, SHA512};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::error::{invalid, quoted};
 
 /// A well-formed `algorithm:hex`, which is therefore safe within a path or a URL.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct Digest(String);
 
@@ -40,6 +40,10 @@ impl fmt::Display for Digest {
 }
 
 impl Digest {
+    pub(crate) fn sha256(hash: ring::digest::Digest) -> Self {
+        Self(format!("sha256:{}", hex(hash.as_ref())))
+    }
+
     /// Where an OCI layout keeps this blob.
     pub(crate) fn blob_path(&self) -> String {
         format!("blobs/{}", self.0.replace(':', "/"))

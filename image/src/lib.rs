@@ -21,6 +21,7 @@ mod error;
 mod ext4;
 #[cfg(test)]
 mod fuzz;
+mod images;
 mod kernel;
 mod options;
 mod registry;
@@ -29,9 +30,11 @@ mod seal;
 mod source;
 mod stream;
 
-pub use cache::Cache;
+pub use cache::{Cache, Layer};
 pub use error::Error;
+pub use images::{Layered, Named, Registered, full_name};
 pub use kernel::{CORE_OPTIONS, CachedInitramfs, ExtraFile, Modules, SYMLINK, kernel_release};
-pub use options::{Options, Phase, Progress};
+pub use options::{Options, Phase, Progress, Pull};
 pub use rootfs::Image;
 pub use source::oci::Config;
+pub use source::unpacked::{FileInfo, FileKind, Unpacked, Visit, read_archive};

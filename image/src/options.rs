@@ -13,6 +13,8 @@ pub struct Options {
     /// The file with credentials for registries. By default it is `config.json` in
     /// `$DOCKER_CONFIG`, or else in `~/.docker`.
     pub docker_config: Option<PathBuf>,
+    /// When to ask an image's registry.
+    pub pull: Pull,
     /// The most files, directories, links and whiteouts in all layers together: 2,000,000.
     pub max_entries: u64,
     /// The most bytes in all layers together, once they are decompressed: 128 GiB.
@@ -25,10 +27,22 @@ impl Default for Options {
             free_bytes: 8 << 30,
             must_be_sized: false,
             docker_config: None,
+            pull: Pull::Missing,
             max_entries: 2_000_000,
             max_unpacked_bytes: 128 << 30,
         }
     }
+}
+
+/// When an image's registry is asked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pull {
+    /// Each time. Only the layers that the cache lacks are downloaded.
+    Always,
+    /// If this host has no image of that name.
+    Missing,
+    /// Not at all.
+    Never,
 }
 
 /// Called often with the phase, the bytes done and their total. A cache hit never calls it.

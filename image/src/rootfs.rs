@@ -6,19 +6,17 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::cache::{Entry, Slot, Work};
+use crate::cache::names::{disk_key, state_of};
+use crate::cache::{Entry, LayerId, Slot, Work, ids_of};
 use crate::digest::{Key, wait_for_next_tick};
 use crate::error::invalid;
-use crate::registry::{Reference, Registry};
 use crate::source::directory::Listing;
 use crate::source::layers::{Files, Layers};
 use crate::source::{Builder, Role, tar};
 use crate::stream::{Compression, decompress, read_up_to, tap};
-use crate::{Cache, Config, Error, Options, Phase, Progress, ext4};
+use crate::{Cache, Config, Error, Layer, Options, Phase, Progress, Unpacked, ext4};
 
 const BASE: &str = "base.qcow2";
-/// Raise this when the same source gives a different disk, so that cached ones are replaced.
-const DISK_FORMAT: u64 = 2;
 
 /// A root disk in the cache.
 ///
@@ -34,6 +32,10 @@ pub struct Image {
 }
 
 impl Image {
+    pub(crate) fn with_config(self, config: Config) -> Self {
+        Self { config, ..self }
+    }
+
     fn cached(slot: &Slot, key: &str) -> Option<Self> {
         let entry = slot.current().filter(|entry| entry.has_key(key))?;
         Some(Self { base: entry.path(BASE), config: entry.record(BASE)?, _entry: entry })
@@ -57,17 +59,16 @@ impl Cache {
             .map_err(|cause| Error::new(format!("make a root disk of {path:?}"), cause))
     }
 
-    /// Makes a root disk of an image in a registry, such as `python:3.13-slim`. One that is in the
-    /// cache is used without the network, even if its tag has moved.
-    pub fn pull(
+    /// Makes a root disk of layers, unless the cache has one. `unpacked` may have the first of them.
+    pub fn make_disk(
         &self,
-        reference: &str,
+        layers: &[Layer],
+        unpacked: Option<Unpacked>,
         options: &Options,
         progress: &mut Progress,
-    ) -> Result<Image, Error> {
-        Reference::parse(reference)
-            .and_then(|reference| self.download(&reference, options, progress))
-            .map_err(|cause| Error::new(format!("pull {reference:?}"), cause))
+    ) -> Result<(), Error> {
+        let made = self.disk(layers, unpacked, options, progress);
+        made.map(drop).map_err(|cause| Error::new("make the image's root disk".into(), cause))
     }
 
     fn convert(
@@ -115,26 +116,29 @@ impl Cache {
         })
     }
 
-    fn download(
+    pub(crate) fn cached_disk(&self, layers: &[LayerId], options: &Options) -> Option<Image> {
+        let state = state_of(layers);
+        Image::cached(&self.disk_slot(&state, options), &disk_key(&state))
+    }
+
+    /// Images that differ only in their configuration share it.
+    pub(crate) fn disk(
         &self,
-        reference: &Reference,
+        layers: &[Layer],
+        mut unpacked: Option<Unpacked>,
         options: &Options,
         progress: &mut Progress,
     ) -> io::Result<Image> {
-        ext4::check_size(options.free_bytes)?;
-        let name = Key::new().bytes("registry").bytes(reference.to_string());
-        let slot = self.slot(name.number(options.free_bytes));
-        cached_or(&slot, &Key::new().finish(), progress, &mut |work, progress| {
-            let mut registry = Registry::connect(reference, options)?;
-            let manifest = registry.manifest()?;
-            let layers = Layers::of_manifest(&manifest, &registry.config(&manifest)?)?;
-            registry.download_layers(&manifest, work.scratch(), progress)?;
-            let (files, image) = (Files::Directory(work.scratch()), work.create("layers.ext4")?);
-            let raw = from_layers(layers, files, image, options, progress)?;
-            // This only makes space for the import; the end of the work removes them in any case.
-            let _ = fs::remove_dir_all(work.scratch().join("blobs"));
-            Ok(raw)
+        let state = state_of(&ids_of(layers));
+        cached_or(&self.disk_slot(&state, options), &state, progress, &mut |_, progress| {
+            let mut files = unpacked.take().map_or_else(|| Unpacked::create(self, options), Ok)?;
+            files.add_layers(layers, progress)?;
+            Ok((files.builder.finish(options.free_bytes)?, Config::default()))
         })
+    }
+
+    fn disk_slot(&self, state: &str, options: &Options) -> Slot {
+        self.slot(Key::new().bytes("layers").bytes(state).number(options.free_bytes))
     }
 }
 
@@ -144,7 +148,7 @@ fn cached_or(
     progress: &mut Progress,
     make: &mut dyn FnMut(&Work, &mut Progress) -> io::Result<Raw>,
 ) -> io::Result<Image> {
-    let key = &Key::new().number(DISK_FORMAT).bytes(key).finish();
+    let key = &disk_key(key);
     if let Some(image) = Image::cached(slot, key) {
         return Ok(image);
     }

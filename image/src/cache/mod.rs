@@ -4,12 +4,15 @@
 //! entries/SLOT/KEY/      a finished result, which never changes; its users share a lock on it
 //! entries/SLOT/current   a symlink to the newest KEY
 //! work/SLOT/             where the next result is made; its lock is the right to change the slot
+//! names/NAME             the configuration and the layers of the image that has a name
 //! ```
 //!
 //! A slot stands for a source, and a key for one state of that source. The cache may have been
 //! given a directory with other files in it, and removes only what it made.
 
 mod contents;
+mod layers;
+pub(crate) mod names;
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind};
@@ -20,6 +23,8 @@ use std::time::SystemTime;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use self::layers::Layer;
+pub(crate) use self::layers::{LayerId, ids_of};
 use crate::digest::Key;
 use crate::error::Context;
 use crate::{Error, seal};
@@ -30,7 +35,7 @@ const WORK_MARK: &str = "calve-work";
 const CURRENT: &str = "current";
 const RECORD: &str = "record.json";
 
-/// A directory of root disks and initramfs archives, which any number of processes can share.
+/// A directory of root disks, layers and initramfs archives, which any number of processes can share.
 #[derive(Clone, Debug)]
 pub struct Cache {
     dir: PathBuf,

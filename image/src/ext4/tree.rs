@@ -244,7 +244,7 @@ impl Tree {
         Ok(())
     }
 
-    fn child(&self, parent: NodeId, name: &[u8]) -> Option<NodeId> {
+    pub(crate) fn child(&self, parent: NodeId, name: &[u8]) -> Option<NodeId> {
         let Kind::Directory(directory) = &self.nodes[parent].kind else { return None };
         directory.links.get(name).map(|link| link.node)
     }

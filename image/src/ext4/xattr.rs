@@ -8,6 +8,9 @@ use crate::error::{invalid, quoted, too_large};
 const HEADER: usize = 32;
 const ENTRY: usize = 16;
 const END_MARK: usize = 4;
+/// The tags of those entries of an ACL that have an id.
+const NAMED_USER: u8 = 2;
+const NAMED_GROUP: u8 = 8;
 
 /// The prefixes that ext4 stores as a number. Linux offers no way to read other names.
 const NAMESPACES: [(&[u8], u8); 5] = [
@@ -48,6 +51,16 @@ impl Xattrs {
             return Err(too_large("its extended attributes take more than 4 KiB"));
         }
         Ok(())
+    }
+
+    /// The names and values, as `getxattr` gives them.
+    pub(crate) fn to_list(&self) -> Vec<(Vec<u8>, Vec<u8>)> {
+        let full = |Xattr { namespace, name, value }: &Xattr| {
+            let (prefix, _) = NAMESPACES.iter().find(|(_, number)| number == namespace)?;
+            let value = if name.is_empty() { expand_acl(value) } else { value.clone() };
+            Some(([prefix, &name[..]].concat(), value))
+        };
+        self.0.iter().filter_map(full).collect()
     }
 
     /// The space that the entries and values take.
@@ -95,8 +108,6 @@ fn padded(bytes: &[u8]) -> usize {
 
 /// On disk an ACL has version 1, not 2, and only entries for a named user or group have an id.
 fn compact_acl(acl: &[u8]) -> Option<Vec<u8>> {
-    const NAMED_USER: u8 = 2;
-    const NAMED_GROUP: u8 = 8;
     let (entries, []) = acl.strip_prefix(&2_u32.to_le_bytes())?.as_chunks::<8>() else {
         return None;
     };
@@ -106,4 +117,15 @@ fn compact_acl(acl: &[u8]) -> Option<Vec<u8>> {
         compact.extend(if has_id { entry } else { &entry[..4] });
     }
     Some(compact)
+}
+
+/// The reverse of [`compact_acl`].
+fn expand_acl(compact: &[u8]) -> Vec<u8> {
+    let mut acl = 2_u32.to_le_bytes().to_vec();
+    let mut words = compact.as_chunks::<4>().0.iter().skip(1);
+    while let Some(entry) = words.next() {
+        let id = if matches!(entry[0], NAMED_USER | NAMED_GROUP) { words.next() } else { None };
+        acl.extend(entry.iter().chain(id.unwrap_or(&[0xff; 4])));
+    }
+    acl
 }

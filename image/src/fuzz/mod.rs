@@ -112,6 +112,7 @@ fn convert(archive: &[u8]) -> io::Result<File> {
         file.set_len(archive.len() as u64 + 1024)?;
     }
     let options = Options {
+        pull: crate::Pull::Never,
         must_be_sized: false,
         free_bytes: 0,
         max_entries: 999,

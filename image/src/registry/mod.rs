@@ -5,7 +5,7 @@ pub(crate) mod http;
 mod logins;
 mod reference;
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufWriter, ErrorKind, Read, Write};
 use std::path::Path;
 use std::time::Duration;
@@ -17,11 +17,10 @@ use self::http::{Authorizations, Client, Response};
 use self::logins::{Found, Login};
 pub(crate) use self::reference::Reference;
 use self::reference::canonical_registry;
+use crate::Options;
 use crate::error::{Context, NETWORK, invalid, quoted};
-use crate::source::check_unpacked;
 use crate::source::oci::{Blob, MAX_DOCUMENT, Manifest, Origin};
 use crate::stream::{BUFFER, read_all, read_up_to, tap};
-use crate::{Options, Phase, Progress};
 
 /// The pauses before a request is made again.
 const RETRY_DELAYS_MS: [u64; 3] = [200, 800, 2000];
@@ -73,29 +72,15 @@ impl<'a> Registry<'a> {
             .with_context(|| "its configuration")
     }
 
-    /// Puts the layers where an OCI layout in `directory` would have them.
-    pub(crate) fn download_layers(
+    /// Puts a layer at `path`, and reports how many of its bytes have arrived.
+    pub(crate) fn download_layer(
         &mut self,
-        manifest: &Manifest,
-        directory: &Path,
-        progress: &mut Progress,
+        layer: &Blob,
+        path: &Path,
+        report: &mut dyn FnMut(u64),
     ) -> io::Result<()> {
-        let total = manifest.layers.iter().fold(0_u64, |sum, layer| sum.saturating_add(layer.size));
-        check_unpacked(total, self.options.max_unpacked_bytes)?;
-        let mut done = 0;
-        for layer in &manifest.layers {
-            let path = directory.join(layer.digest.blob_path());
-            // An image can have the same layer twice.
-            if !path.exists() {
-                fs::create_dir_all(path.parent().unwrap_or(directory))?;
-                let report = &mut |received| progress(Phase::Download, done + received, total);
-                self.with_retries(|this| this.download(layer, &path, report))
-                    .with_context(|| format!("layer {}", layer.digest))?;
-            }
-            done += layer.size;
-            progress(Phase::Download, done, total);
-        }
-        Ok(())
+        self.with_retries(|this| this.download(layer, path, report))
+            .with_context(|| format!("layer {}", layer.digest))
     }
 
     fn download(

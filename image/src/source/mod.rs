@@ -4,6 +4,7 @@ pub(crate) mod directory;
 pub(crate) mod layers;
 pub(crate) mod oci;
 pub(crate) mod tar;
+pub(crate) mod unpacked;
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};

@@ -2,7 +2,7 @@
 //!
 //! Docker's documents have the same fields as OCI's.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use serde::de::DeserializeOwned;
@@ -48,15 +48,21 @@ pub struct Config {
     /// The signal that asks its command to end, as a name or a number.
     #[serde(deserialize_with = "or_default")]
     pub stop_signal: String,
-    /// The directories in which its command keeps data.
-    #[serde(deserialize_with = "keys")]
-    pub volumes: BTreeSet<String>,
     /// What a Dockerfile's commands in shell form are passed to.
     #[serde(deserialize_with = "or_default")]
     pub shell: Vec<String>,
     /// The instructions that a build from this image runs first.
     #[serde(deserialize_with = "or_default")]
     pub on_build: Vec<String>,
+    /// The ports that its command listens on, such as `80/tcp`.
+    #[serde(deserialize_with = "keys")]
+    pub exposed_ports: BTreeSet<String>,
+    /// The directories in which its command keeps data.
+    #[serde(deserialize_with = "keys")]
+    pub volumes: BTreeSet<String>,
+    /// What its author says about it.
+    #[serde(deserialize_with = "labels")]
+    pub labels: BTreeMap<String, String>,
 }
 
 /// Go writes a set as the keys of an object, and calve as an array.
@@ -67,7 +73,12 @@ fn keys<'a, D: Deserializer<'a>>(from: D) -> Result<BTreeSet<String>, D::Error> 
     })
 }
 
-/// Tools that are written in Go put `null` for what is empty.
+/// An image runs all the same if its labels are malformed.
+fn labels<'a, D: Deserializer<'a>>(from: D) -> Result<BTreeMap<String, String>, D::Error> {
+    Ok(serde_json::from_value(Value::deserialize(from)?).unwrap_or_default())
+}
+
+/// Go writes a set as the keys of an object, and calve as an array.
 fn or_default<'a, D: Deserializer<'a>, T: Deserialize<'a> + Default>(
     from: D,
 ) -> Result<T, D::Error> {

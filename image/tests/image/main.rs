@@ -11,4 +11,5 @@ mod inspect;
 mod kernel_files;
 mod layers;
 mod mock;
+mod names;
 mod registry;

@@ -14,20 +14,20 @@ use crate::fixture::{Blobs, Fixture, assert_fails};
 use crate::inspect::{Fs, run};
 
 #[derive(Clone, Debug)]
-struct Request {
-    path: String,
+pub(crate) struct Request {
+    pub(crate) path: String,
     host: String,
     authorization: Option<String>,
     body: String,
 }
 
-struct Mock {
-    address: String,
+pub(crate) struct Mock {
+    pub(crate) address: String,
     requests: Arc<Mutex<Vec<Request>>>,
 }
 
 impl Mock {
-    fn start(mut answer: impl FnMut(&Request) -> Vec<u8> + Send + 'static) -> Self {
+    pub(crate) fn start(mut answer: impl FnMut(&Request) -> Vec<u8> + Send + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mock =
             Self { address: listener.local_addr().unwrap().to_string(), requests: Arc::default() };
@@ -53,7 +53,7 @@ impl Mock {
         mock
     }
 
-    fn requests(&self) -> Vec<Request> {
+    pub(crate) fn requests(&self) -> Vec<Request> {
         self.requests.lock().unwrap().clone()
     }
 
@@ -62,7 +62,7 @@ impl Mock {
     }
 }
 
-fn reply(status: u16, header: &str, body: &[u8]) -> Vec<u8> {
+pub(crate) fn reply(status: u16, header: &str, body: &[u8]) -> Vec<u8> {
     let head =
         format!("HTTP/1.1 {status} -\r\nConnection: close\r\nContent-Length: {}", body.len());
     let separator = if header.is_empty() { "" } else { "\r\n" };

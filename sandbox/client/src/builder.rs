@@ -1,6 +1,6 @@
 //! The settings of a new sandbox.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::SocketAddrV4;
 use std::path::{Path, PathBuf};
@@ -32,6 +32,8 @@ pub struct Builder {
     pub(crate) cpu: Option<CpuFeatures>,
     pub(crate) memory_mib: Option<u64>,
     pub(crate) disk_size_mib: Option<u64>,
+    pub(crate) pull: Pull,
+    pub(crate) entrypoint: Option<Vec<OsString>>,
     /// What a fork has from its parent.
     pub(crate) inherited: Settings,
     /// The members of a group each have their own `inherited`.
@@ -76,6 +78,19 @@ pub enum Network {
     User,
 }
 
+/// When an image's registry is asked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Pull {
+    /// At each start. Only the layers that this host lacks are downloaded.
+    Always,
+    /// If this host has no image of that name.
+    #[default]
+    Missing,
+    /// Not at all.
+    Never,
+}
+
 impl Builder {
     /// The most bytes that [`Self::input`] may have.
     pub const MAX_INPUT_LEN: usize = 128 << 10;
@@ -93,6 +108,8 @@ impl Builder {
             cpu: None,
             memory_mib: None,
             disk_size_mib: None,
+            pull: Pull::Missing,
+            entrypoint: None,
             inherited: Settings::default(),
             inherits_deadline: true,
             changes: Vec::new(),
@@ -128,7 +145,7 @@ impl Builder {
         Self::new(Source::Rootfs(path.as_ref().into()))
     }
 
-    /// Boots Linux on an image from a registry, which is pulled unless it is cached.
+    /// Boots Linux on [an image that this host has](Home::images), or else on one from a registry.
     pub fn from_image(reference: impl Into<String>) -> Self {
         Self::new(Source::Image(reference.into()))
     }
@@ -208,6 +225,17 @@ impl Builder {
         self.secrets.own.retain(|earlier| earlier.binding != secret.binding);
         self.secrets.own.push(secret);
         self
+    }
+
+    /// Sets when [`Self::from_image`] asks the image's registry.
+    pub fn pull(self, pull: Pull) -> Self {
+        Self { pull, ..self }
+    }
+
+    /// Replaces the image's entry point in [its command](crate::Sandbox::image_command), and drops
+    /// its default arguments. An empty one leaves it with none.
+    pub fn entrypoint(self, argv: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
+        Self { entrypoint: Some(argv.into_iter().map(|it| it.as_ref().into()).collect()), ..self }
     }
 
     /// Sets the name and hostname. The default is a random one.

@@ -42,6 +42,7 @@ mod files;
 mod follow;
 mod group;
 mod home;
+mod images;
 mod info;
 mod life;
 mod main_timeout;
@@ -60,7 +61,7 @@ mod start;
 mod stop_watcher;
 mod wait_set;
 
-pub use builder::{Builder, Network};
+pub use builder::{Builder, Network, Pull};
 pub use caches::{CacheEntry, CacheKind};
 pub use calve_vm::{CpuFeatures, Exit, ParseCpuFeaturesError};
 pub use child::{Child, ChildStdin, Controller};
@@ -72,6 +73,7 @@ pub use files::{
 };
 pub use group::Group;
 pub use home::Home;
+pub use images::ImageInfo;
 pub use info::Info;
 pub use life::Checkpoint;
 pub use manage::{GuestUsage, Usage};

@@ -76,11 +76,18 @@ fn an_image_brings_its_environment_and_entry_point_and_is_pulled_once() -> Resul
     });
     workspace.sh("tar -cf layer -C / --dereference bin/busybox")?;
     publish(&workspace, config)?;
+    // Other tests share that cache.
+    workspace.sh("rm home/images")?;
     let (server, address) = serve(&workspace)?;
     let run = format!("calve run --mem 128M --image {address}/app:v1");
     assert_eq!(workspace.sh(&run)?, "hello world in /bin.");
     drop(server);
     assert_eq!(workspace.sh(&format!("{run} --env END=! -- you"))?, "hello you in /bin!");
+    let replaced = format!("{run} --pull never --entrypoint /bin/busybox -- echo plain");
+    assert_eq!(workspace.sh(&replaced)?, "plain");
+    assert_eq!(workspace.sh("calve images -q")?, format!("{address}/app:v1"));
+    assert_eq!(workspace.sh("calve rmi $(calve images -q); calve images --json")?, "[]");
+    assert_mentions(&workspace.refusal(&format!("{run} --pull never"))?, &["not on this host"]);
     workspace.await_no_trace()
 }
 

@@ -30,6 +30,7 @@ const RUNS: [(&str, &str); 14] = [
         ! calve fork tapped --json --name tapped -- ping
         calve fork --group shop --json -- ping",
     ),
+    ("calve images", "calve images --json"),
     (
         "calve inspect",
         "calve inspect diff --json; calve inspect foreign --json; calve inspect shop.snap --json

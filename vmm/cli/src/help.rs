@@ -16,7 +16,7 @@ pub(crate) const LIMITS: &str = "Limits and labels";
 pub(crate) const DEBUGGING: &str = "Debugging";
 
 /// Every subcommand that is not hidden, under its heading.
-const GROUPS: [(&str, &[&str]); 5] = [
+const GROUPS: [(&str, &[&str]); 6] = [
     (
         "Sandbox commands",
         &[
@@ -24,6 +24,7 @@ const GROUPS: [(&str, &[&str]); 5] = [
             "rename", "rm",
         ],
     ),
+    ("Image commands", &["images", "rmi"]),
     ("Saved state commands", &["suspend", "resume", "checkpoint", "rollback", "start"]),
     (
         "Snapshot and clone commands",

@@ -26,6 +26,7 @@ mod placeholder;
 mod process;
 mod progress;
 mod rule_flags;
+mod pull_flag;
 mod seccomp;
 mod secret_flags;
 mod semaphore;

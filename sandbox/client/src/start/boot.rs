@@ -16,7 +16,7 @@ use super::shares;
 use crate::command::ImageCommand;
 use crate::error::{During, from_image, from_registry};
 use crate::source::Source;
-use crate::{Builder, Error, Home, Phase, Progress, Result};
+use crate::{Builder, Error, Home, Phase, Progress, Pull, Result};
 
 /// The open files of a boot, and what was learnt about them.
 pub(super) struct Boot {
@@ -64,7 +64,7 @@ impl Boot {
         }
         // A device cannot be added later, so Linux always gets an interface, which a clone may use.
         manifest.has_interface = true;
-        let cache = Cache::new(home.cache_of("images")).map_err(from_image)?;
+        let cache = Cache::new(home.image_cache()).map_err(from_image)?;
         let (modules, is_member) = (builder.modules.as_deref(), builder.is_member());
         let linux = Linux { cache: &cache, kernel: &kernel, modules, is_member };
         let initramfs;
@@ -87,6 +87,11 @@ impl Boot {
             progress(Progress { phase, done_bytes, total_bytes });
         };
         let mut options = calve_image::Options::default();
+        options.pull = match builder.pull {
+            Pull::Always => calve_image::Pull::Always,
+            Pull::Missing => calve_image::Pull::Missing,
+            Pull::Never => calve_image::Pull::Never,
+        };
         if let Some(mib) = builder.disk_size_mib {
             (options.free_bytes, options.must_be_sized) = (mib.saturating_mul(1 << 20), true);
         }
@@ -103,6 +108,10 @@ impl Boot {
         // While the sandbox has this fd, the cache counts the disk as in use.
         let _ = root_disk.file().try_lock_shared();
         boot.apply_image_config(&image, manifest);
+        if let Some(entrypoint) = &builder.entrypoint {
+            boot.image_command.entry_point = entrypoint.clone();
+            boot.image_command.default_args.clear();
+        }
         Ok(boot)
     }
 

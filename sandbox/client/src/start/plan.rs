@@ -54,6 +54,11 @@ impl<'a> Plan<'a> {
             builder.inherited.clone().with(&builder.changes).map_err(from_protocol)?;
         settings.deadline = settings.deadline.filter(|_| builder.inherits_deadline);
         let makes_disk = matches!(builder.source, Source::Rootfs(_) | Source::Image(_));
+        if builder.entrypoint.is_some() && !makes_disk {
+            return Err(Error::Config(
+                "only a root file system or an image has an entry point; give a command".into(),
+            ));
+        }
         if builder.disk_size_mib.is_some() && !makes_disk {
             return Err(Error::Config(
                 "a disk's size is set when it is made of a root file system or an image; a clone has \

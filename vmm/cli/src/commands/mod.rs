@@ -18,6 +18,7 @@ mod fan_out;
 mod flatten;
 mod fork;
 mod fs;
+mod images;
 mod inspect;
 mod inspect_group;
 mod inspect_sandbox;
@@ -34,6 +35,7 @@ mod record;
 mod rename;
 mod resume;
 mod rm;
+mod rmi;
 mod rollback;
 mod run;
 mod serve_pages;
@@ -84,6 +86,8 @@ enum Command {
     Update(update::Args),
     Rename(rename::Args),
     Rm(rm::Args),
+    Images(images::Args),
+    Rmi(rmi::Args),
     Suspend(suspend::Args),
     Resume(resume::Args),
     Checkpoint(checkpoint::Args),
@@ -179,6 +183,8 @@ pub(crate) fn run() -> u8 {
         Command::Update(args) => update::run(&args),
         Command::Rename(args) => rename::run(&args),
         Command::Rm(args) => rm::run(&args),
+        Command::Images(args) => images::run(&args),
+        Command::Rmi(args) => rmi::run(&args),
         Command::Suspend(args) => suspend::run(&args),
         Command::Resume(args) => resume::run(&args),
         Command::Checkpoint(args) => checkpoint::run(&args),

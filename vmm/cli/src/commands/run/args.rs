@@ -11,6 +11,7 @@ use crate::commands::cpu::parse_baseline;
 use crate::flags::{CommandFlags, SandboxFlags};
 use crate::foreground::{InputFlags, StatusFlag};
 use crate::help;
+use crate::pull_flag::PullWhen;
 use calve_store::units;
 
 /// Run a command in a new sandbox, or boot a kernel on this terminal
@@ -46,9 +47,12 @@ pub(crate) struct Args {
     /// The root file system: a directory, ext4 image, tar or `docker save` archive, or OCI layout
     #[arg(long, help_heading = help::BOOT, value_name = "PATH", conflicts_with = "image")]
     pub(crate) rootfs: Option<PathBuf>,
-    /// Pull the root file system from a container registry, such as python:3.13-slim
+    /// An image that this host has, or else one from a container registry, such as python:3.13-slim
     #[arg(long, help_heading = help::BOOT, value_name = "REFERENCE")]
     pub(crate) image: Option<String>,
+    /// When to ask the image's registry [default: missing]
+    #[arg(long, help_heading = help::BOOT, value_name = "WHEN", requires = "image")]
+    pub(crate) pull: Option<PullWhen>,
     /// A bzImage or ELF kernel [default: calve's small kernel if built, or else the host's]
     #[arg(long, help_heading = help::BOOT, value_name = "FILE")]
     pub(crate) kernel: Option<PathBuf>,
@@ -80,6 +84,9 @@ pub(crate) struct Args {
     #[arg(value_parser = parse_baseline)]
     pub(crate) cpu: Option<CpuFeatures>,
 
+    /// Run this program in place of the image's entry point and command; '' leaves it with none
+    #[arg(long, help_heading = help::COMMAND, value_name = "PROGRAM")]
+    pub(crate) entrypoint: Option<OsString>,
     /// Give the command a terminal
     #[arg(short, long, help_heading = help::COMMAND, conflicts_with = "detach")]
     pub(crate) tty: bool,

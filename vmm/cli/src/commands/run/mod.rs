@@ -26,6 +26,7 @@ fn boot(args: &Args) -> Result<u8> {
     let asks_for_sandbox =
         !(args.argv.is_empty() && args.command.is_empty() && args.sandbox.is_empty())
             || args.tty
+            || args.entrypoint.is_some()
             || args.status.status_file.is_some()
             || args.disk_size.is_some()
             || args.modules.is_some();
@@ -85,6 +86,12 @@ fn start(args: &Args, builder: Builder) -> Result<Sandbox> {
         if let Some(timeout) = args.command.timeout {
             builder = builder.start_timeout(timeout);
         }
+    }
+    if let Some(when) = args.pull {
+        builder = builder.pull(when.into());
+    }
+    if let Some(program) = &args.entrypoint {
+        builder = builder.entrypoint(Some(program).filter(|program| !program.is_empty()));
     }
     if let Some(mib) = args.disk_size {
         builder = builder.disk_size_mib(mib);
