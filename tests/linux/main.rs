@@ -1,5 +1,6 @@
 //! Tests that need a standard KVM, or a kernel that is thrown away afterwards.
 
+mod builds;
 mod clients;
 mod clones;
 mod debugging;

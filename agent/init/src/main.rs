@@ -15,6 +15,7 @@
 #![cfg_attr(not(test), no_main)]
 
 mod boot;
+mod build_step;
 mod cgroup;
 mod child;
 mod connection;
@@ -46,6 +47,7 @@ use std::convert::Infallible;
 use std::ffi::{CStr, c_char, c_int};
 
 use calve_wire::REPAIR_PROGRAM;
+use calve_wire::layer::BUILD_STEP_FLAG;
 use rustix::system::{RebootCommand, reboot};
 
 use crate::failure::Result;
@@ -63,7 +65,14 @@ unsafe extern "C" fn main(argc: c_int, argv: *const *const c_char) -> c_int {
         die(&failure.to_string());
     }
     // SAFETY: `argv` holds `argc` strings.
-    if argc == 0 || unsafe { CStr::from_ptr(*argv) }.to_bytes() != REPAIR_PROGRAM.as_bytes() {
+    let argument = |index| unsafe { CStr::from_ptr(*argv.add(index)) }.to_bytes();
+    let arguments: Vec<_> = (0..argc as usize).map(argument).collect();
+    if arguments.get(1) == Some(&BUILD_STEP_FLAG.as_bytes()) {
+        let outcome =
+            build_step::run(&arguments[2..]).inspect_err(|failure| eprintln!("{failure}"));
+        return outcome.is_err().into();
+    }
+    if arguments.first() != Some(&REPAIR_PROGRAM.as_bytes()) {
         die("this program runs only as process 1 of a calve sandbox");
     }
     // Its file takes up the guest's RAM.

@@ -7,6 +7,7 @@
 
 mod format;
 mod frame;
+pub mod layer;
 pub mod relay;
 pub mod request;
 pub mod share;

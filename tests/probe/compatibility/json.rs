@@ -30,7 +30,13 @@ const RUNS: [(&str, &str); 14] = [
         ! calve fork tapped --json --name tapped -- ping
         calve fork --group shop --json -- ping",
     ),
-    ("calve images", "calve images --json"),
+    (
+        "calve images",
+        "echo FROM scratch | calve build -t plain -f - tmp >&2
+        printf 'FROM scratch\\nENTRYPOINT a\\nCMD b\\nWORKDIR /c\\nUSER 1\\nEXPOSE 80\\nLABEL d=e' |
+            calve build -t full -f - tmp >&2
+        calve images --json",
+    ),
     (
         "calve inspect",
         "calve inspect diff --json; calve inspect foreign --json; calve inspect shop.snap --json

@@ -6,6 +6,7 @@
 mod block;
 mod chain;
 mod chart;
+mod context;
 mod devices;
 mod fork;
 mod lifecycle;
@@ -102,6 +103,8 @@ enum Group {
     Thousand,
     /// `ps` and `stats` with 100 sandboxes and with 1,000; calve only
     Listing,
+    /// `build` with a context of 20,000 files and of 200,000; calve only
+    Context,
     /// Clones of 1 GiB of random RAM in SeaweedFS, from an empty cache; calve only, needs root
     Stream,
 }
@@ -156,6 +159,7 @@ impl Group {
             Self::Sharing => interleave(slow_rounds.min(3), &scale::sharing),
             Self::Thousand => scale::many_clones(&mut subjects[0], options.crowd),
             Self::Listing => listing::measure(&mut subjects[0], options.crowd, slow_rounds),
+            Self::Context => context::measure(&mut subjects[0], slow_rounds.min(3)),
             Self::Stream => stream::measure(&mut subjects[0], slow_rounds),
         }
     }

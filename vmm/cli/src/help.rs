@@ -24,7 +24,7 @@ const GROUPS: [(&str, &[&str]); 6] = [
             "rename", "rm",
         ],
     ),
-    ("Image commands", &["images", "rmi"]),
+    ("Image commands", &["build", "images", "rmi"]),
     ("Saved state commands", &["suspend", "resume", "checkpoint", "rollback", "start"]),
     (
         "Snapshot and clone commands",
@@ -38,6 +38,7 @@ const EXAMPLES: &str = "\
 Examples:
   calve demo
   calve run --image python:3.13-slim -- python3 -V
+  calve build -t app --snapshot app.snap .
   calve run -d --name warm --rootfs ./py -- python3 /srv/worker.py
   calve snapshot warm --when-ready -o py.snap
   calve clone py.snap -n 30 --input '{i}' --json

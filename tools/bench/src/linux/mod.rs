@@ -1,6 +1,7 @@
 //! The rows on real Linux. `tools/bench/linux` builds the guest, and runs this where Linux boots.
 
 mod api;
+mod build;
 mod commands;
 mod group;
 mod home;
@@ -36,6 +37,9 @@ pub(crate) struct Options {
     /// An ext4 image with Python, NumPy and /worker.py
     #[arg(long, value_name = "FILE")]
     disk: PathBuf,
+    /// A tar archive with Python and NumPy
+    #[arg(long, value_name = "FILE")]
+    archive: PathBuf,
     /// Firecracker, to compare with in the groups `api` and `life`
     #[arg(long, value_name = "PATH")]
     firecracker: Option<PathBuf>,
@@ -72,6 +76,8 @@ enum Group {
     Network,
     /// Forks of a group of 3 sandboxes in mid-traffic
     Groups,
+    /// A build of a Dockerfile, and its rebuild
+    Build,
 }
 
 impl Group {
@@ -79,6 +85,7 @@ impl Group {
     fn names(self) -> (&'static str, &'static str) {
         match self {
             Self::Api => ("api", "Through the API, from spawn to the answer"),
+            Self::Build => ("build", "A Dockerfile that adds Python and NumPy, and runs them"),
             Self::Commands => ("commands", "Whole commands, from spawn to exit"),
             Self::Groups => ("groups", "A group of 3 guests of 512 MiB, forked in mid-traffic"),
             Self::Life => ("life", "A 1 GiB guest, saved after 10 MiB of change, and restored"),
@@ -137,6 +144,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                 }
                 columns
             }
+            Group::Build => vec![(calve.name, build::measure(&calve, &setup, &options.archive)?)],
             Group::Memory => vec![(calve.name, memory::measure(&calve, &setup)?)],
             Group::Network => {
                 let mut columns = vec![(calve.name, network::measure(&calve, &setup, false)?)];

@@ -2,6 +2,7 @@
 
 mod attend;
 mod batch;
+mod build;
 mod checkpoint;
 mod clone;
 mod console;
@@ -86,6 +87,7 @@ enum Command {
     Update(update::Args),
     Rename(rename::Args),
     Rm(rm::Args),
+    Build(Box<build::Args>),
     Images(images::Args),
     Rmi(rmi::Args),
     Suspend(suspend::Args),
@@ -151,6 +153,7 @@ pub(crate) fn run() -> u8 {
             !args.argv.is_empty() || args.rootfs.is_some() || args.image.is_some()
         }
         Command::Clone(_) | Command::Fork(_) | Command::Record(_) | Command::Rm(_) => true,
+        Command::Build(_) => true,
         _ => false,
     };
     let result = match command {
@@ -183,6 +186,7 @@ pub(crate) fn run() -> u8 {
         Command::Update(args) => update::run(&args),
         Command::Rename(args) => rename::run(&args),
         Command::Rm(args) => rm::run(&args),
+        Command::Build(args) => build::run(&args),
         Command::Images(args) => images::run(&args),
         Command::Rmi(args) => rmi::run(&args),
         Command::Suspend(args) => suspend::run(&args),
