@@ -24,18 +24,11 @@ impl Text {
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> Self {
-        let utf16 = |unit: fn([u8; 2]) -> u16| {
-            String::from_utf16_lossy(&Vec::from_iter(bytes.as_chunks().0.iter().copied().map(unit)))
-        };
-        let content = match bytes {
-            [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-            [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-            _ => String::from_utf8_lossy(bytes).into(),
-        };
-        let content = content.trim_start_matches('\u{feff}');
+        // A byte order mark chooses UTF-16.
+        let (content, _, is_lossy) = encoding_rs::UTF_8.decode(bytes);
         let content =
             if content.contains('\n') { content.into() } else { content.replace('\r', "\n") };
-        Self { content, is_lossy: str::from_utf8(bytes).is_err() }
+        Self { content, is_lossy }
     }
 
     /// Each line with its number, and without its ending.

@@ -121,7 +121,8 @@ fn split_word(text: &str) -> (&str, &str) {
 fn parse_kind(keyword: &str, rest: &str, heredocs: Vec<Heredoc>, escape: char) -> Result<Kind> {
     let (flags, rest) = Flags::parse(keyword, rest, escape)?;
     let words = || words::split(rest, escape).into_iter().map(String::from).collect();
-    let command = || Ok(json(rest)?.map_or_else(|| Command::Shell(rest.into()), Command::Exec));
+    let command =
+        || json(rest).map(|argv| argv.map_or_else(|| Command::Shell(rest.into()), Command::Exec));
     let kind = match keyword {
         "FROM" => parse_from(rest, &flags)?,
         "RUN" => Kind::Run { flags, command: command()?, heredocs },

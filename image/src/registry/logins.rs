@@ -110,15 +110,12 @@ pub(super) fn find(files: &[PathBuf], registry: &str, repository: &str) -> io::R
 
 impl LoginFile {
     fn parse(bytes: &[u8]) -> io::Result<Self> {
-        if let [0xff, 0xfe, ..] | [0xfe, 0xff, ..] = bytes {
-            return Err(invalid("it is in UTF-16; save it as UTF-8"));
-        }
-        let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        if json.trim_ascii().is_empty() {
+        let (json, ..) = encoding_rs::UTF_8.decode(bytes);
+        if json.trim().is_empty() {
             return Ok(Self::default());
         }
         // The parser's own message could quote a password.
-        serde_json::from_slice(json)
+        serde_json::from_str(&json)
             .map_err(|error| invalid(format!("line {} is not valid; repair it", error.line())))
     }
 
@@ -262,6 +259,6 @@ mod tests {
         assert_eq!(LoginFile::parse(json.as_bytes()).unwrap().login("r.example", "a"), basic("a"));
         assert!(LoginFile::parse(b"\n").unwrap().auths.is_none());
         let utf16 = Vec::from_iter(json.encode_utf16().flat_map(u16::to_le_bytes));
-        assert!(LoginFile::parse(&utf16).err().unwrap().to_string().contains("UTF-16"));
+        assert_eq!(LoginFile::parse(&utf16).unwrap().login("r.example", "a"), basic("a"));
     }
 }

@@ -78,7 +78,7 @@ fn labels<'a, D: Deserializer<'a>>(from: D) -> Result<BTreeMap<String, String>, 
     Ok(serde_json::from_value(Value::deserialize(from)?).unwrap_or_default())
 }
 
-/// Go writes a set as the keys of an object, and calve as an array.
+/// Tools that are written in Go put `null` for what is empty.
 fn or_default<'a, D: Deserializer<'a>, T: Deserialize<'a> + Default>(
     from: D,
 ) -> Result<T, D::Error> {

@@ -98,7 +98,7 @@ fn resume(machine: &mut Machine, request: Rewind) -> Result<Vec<String>> {
     machine.with_vsock_host(|host| host.reserve_for(devices))?;
     machine.resume()?;
 
-    let identity = Identity { hostname, network: None, message: message.into() };
+    let identity = Identity { hostname, message: message.into(), ..Identity::default() };
     let random_state = if keeps_random_state { RandomState::Kept } else { RandomState::Fresh };
     let identified = Agent::new(move || stream(own.clone()))
         .resume(&identity, random_state, Some(Instant::now() + FREEZE_TIMEOUT))

@@ -13,7 +13,7 @@ use super::{assert_is_as_recorded, commands};
 const MAPS: [&str; 2] = [".details", ".labels"];
 
 /// Between them, each command's runs give every type that the probe guest can bring about.
-const RUNS: [(&str, &str); 14] = [
+const RUNS: [(&str, &str); 15] = [
     ("calve checkpoint", "calve checkpoint tapped a --json; calve checkpoint tapped --list --json"),
     (
         "calve clone",
