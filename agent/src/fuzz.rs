@@ -291,7 +291,7 @@ fn the_agent_reads_what_the_host_writes() {
     // As the agents in snapshots of version 1 expect it, after the time and the random bytes.
     let tail = b"\x01\0\0\0w\x01\x06\x06\x06\x06\x06\x06\n\0\0\x02\x1e\n\0\0\x01\x04\0\0\0\n\0\0\x01\x02\0\0\0{}";
     let ipv6 = [&[1][..], &[2; 16], &[64], &[1; 16]].concat();
-    assert_eq!(fields[60..], [&tail[..], b"\x01", &ipv6].concat());
+    assert_eq!(fields[60..], [&tail[..], b"\x01", &ipv6, b"\x03\0\0\0a b"].concat());
     let read = request::Identity::parse(Fields(&fields)).unwrap();
     let network = identity().network;
     assert_eq!((read.hostname, read.network, read.message), (&b"w"[..], network, &b"{}"[..]));

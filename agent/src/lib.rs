@@ -30,7 +30,7 @@ pub use error::{Error, Result};
 pub use files::{Change, ChangeKind, FileReader, FileWriter, Files, Metadata, Watcher, WriteMode};
 pub use process::{Control, Event, ExitCause, Input, Process};
 pub use request::{Exec, Identity};
-pub use share::{NINEP_MODULES, VIRTIO_FS_MODULES};
+pub use share::{MountOptions, NINEP_MODULES, VIRTIO_FS_MODULES};
 pub use uniqueness::{Frozen, Identified, RandomState};
 pub use usage::Usage;
 

@@ -33,7 +33,10 @@ mod stream;
 pub use cache::{Cache, Layer};
 pub use error::Error;
 pub use images::{Layered, Named, Registered, full_name};
-pub use kernel::{CORE_OPTIONS, CachedInitramfs, ExtraFile, Modules, SYMLINK, kernel_release};
+pub use kernel::{
+    CORE_OPTIONS, CachedInitramfs, DEBIAN_MIRROR, ExtraFile, Modules, SYMLINK,
+    download_debian_kernel, kernel_release,
+};
 pub use options::{Options, Phase, Progress, Pull};
 pub use rootfs::Image;
 pub use source::oci::Config;

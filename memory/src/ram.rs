@@ -345,11 +345,17 @@ fn map_regions(
 /// page. Linux does that unasked only for some kinds of memory, and vm-memory takes no address. So
 /// this leaves an aligned gap of just that size for the kernel to find.
 fn map_aligned(len: usize, map: impl Fn() -> io::Result<MmapRegion>) -> io::Result<MmapRegion> {
-    let mapping = map()?;
-    if mapping.as_ptr().addr().is_multiple_of(HUGE_PAGE_SIZE) {
-        return Ok(mapping);
+    const MAX_TRIES: usize = 8;
+    // Each miss stays mapped meanwhile, or the kernel would choose its gap again.
+    let (mut mapping, mut misses) = (map()?, Vec::new());
+    while !mapping.as_ptr().addr().is_multiple_of(HUGE_PAGE_SIZE) && misses.len() < MAX_TRIES {
+        let Ok(next) = map_into_gap(len, &map) else { break };
+        misses.push(std::mem::replace(&mut mapping, next));
     }
-    drop(mapping);
+    Ok(mapping)
+}
+
+fn map_into_gap(len: usize, map: impl Fn() -> io::Result<MmapRegion>) -> io::Result<MmapRegion> {
     let (null, reserved_len) = (std::ptr::null_mut(), len + HUGE_PAGE_SIZE + PAGE_SIZE);
     // SAFETY: Each of the reservation's three parts is unmapped once, and nothing uses them.
     unsafe {

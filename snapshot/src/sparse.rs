@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 
 use rustix::fs::{SeekFrom, copy_file_range, seek};
 
-use crate::memory::{MappedBuffer, PAGE_SIZE, is_zero, runs_of};
+use crate::memory::{MappedBuffer, PAGE_SIZE, chunk_buffer, is_zero, runs_of};
 
 const PAGE: u64 = PAGE_SIZE as u64;
 
@@ -74,22 +74,26 @@ pub fn reflink_or_copy(from: &File, to: &File) -> io::Result<()> {
     rustix::fs::ioctl_ficlone(to, from).or_else(|_| copy(from, to))
 }
 
-/// Like [`reflink_or_copy`], with only the calls that a VMM's seccomp filter allows.
-pub(crate) fn copy_in_kernel(from: &File, to: &File) -> io::Result<()> {
-    let len = from.metadata()?.len();
-    to.set_len(len)?;
-    let copied = for_each_data(from, 0..len, |data| {
+/// Copies the data in `range` to a hole, with only the calls that a VMM's seccomp filter allows. With
+/// reflinks the files share its blocks.
+pub(crate) fn copy_range(from: &File, to: &File, range: Range<u64>) -> io::Result<()> {
+    let mut buffer = None;
+    for_each_data(from, range, |data| {
         let (mut read, mut written) = (data.start, data.start);
         while read < data.end {
             let left = (data.end - read) as usize;
-            if copy_file_range(from, Some(&mut read), to, Some(&mut written), left)? == 0 {
-                return Err(io::ErrorKind::UnexpectedEof.into());
+            if let Ok(1..) = copy_file_range(from, Some(&mut read), to, Some(&mut written), left) {
+                continue;
             }
+            // File systems refuse it in many ways. A real fault shows again in the plain copy.
+            let buffer = buffer.get_or_insert_with(chunk_buffer);
+            let len = left.min(buffer.len());
+            from.read_exact_at(&mut buffer[..len], read)?;
+            to.write_all_at(&buffer[..len], read)?;
+            (read, written) = (read + len as u64, read + len as u64);
         }
         Ok(())
-    });
-    // File systems refuse it in many ways. A real fault shows again in the plain copy.
-    copied.or_else(|_| copy(from, to))
+    })
 }
 
 /// Writes to a hole, and leaves out the pages of zeros.

@@ -4,16 +4,15 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, ErrorKind, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use crate::SnapshotId;
 use crate::chain::Chain;
-use crate::directory::seal::TRAILER_LEN;
 use crate::directory::{self, DirectoryWriter};
 use crate::error::{During, Result};
-use crate::loose::{LooseFiles, LoosePaths, backing_name, layer_path};
-use crate::memory::{Image, Pages, offset_of};
-use crate::{SnapshotId, sparse};
+use crate::loose::{LooseFiles, backing_name, layer_path};
+use crate::memory::{Image, Pages};
 
 /// Where a snapshot goes, and what it is a diff over.
 #[derive(Debug)]
@@ -31,7 +30,7 @@ pub enum Destination<'a> {
         state: &'a Path,
         /// Where the memory file will be.
         memory: &'a Path,
-        /// Whether to write only the dirty pages, over a copy of the memory file that is replaced.
+        /// Whether to write only the dirty pages, over those of the memory file that is replaced.
         is_diff: bool,
     },
     /// Files with no names, which are never synced and last only while they are open.
@@ -118,14 +117,7 @@ impl SnapshotWriter {
         match destination {
             Destination::Directory { path, parent } => Self::directory(path, parent, pages, bases),
             Destination::Loose { state, memory, is_diff } => {
-                let mut writer = Self::loose(state, memory, bases)?;
-                if is_diff {
-                    writer.files.contents = Contents::DirtyPages;
-                    let old = LoosePaths::of(state).find(memory);
-                    copy_old_memory(&old, &writer.files.memory, pages)
-                        .during(|| format!("copy {memory:?}"))?;
-                }
-                Ok(writer)
+                Self::loose(state, memory, is_diff.then_some(pages), bases)
             }
             Destination::Unnamed { directory, is_diff } => Self::unnamed(directory, is_diff, bases),
         }
@@ -155,7 +147,13 @@ impl SnapshotWriter {
         Ok(Self { files, publisher: Publisher::Directory(directory) })
     }
 
-    fn loose(state_path: &Path, memory_path: &Path, bases: &[DiskBase<'_>]) -> Result<Self> {
+    /// A diff has the number of pages of RAM.
+    fn loose(
+        state_path: &Path,
+        memory_path: &Path,
+        diff_of: Option<u64>,
+        bases: &[DiskBase<'_>],
+    ) -> Result<Self> {
         let (mut loose, state) = LooseFiles::create(state_path)?;
         let memory = loose.add(memory_path)?;
         let mut layers = BTreeMap::new();
@@ -167,7 +165,8 @@ impl SnapshotWriter {
                 LayerFile { file: loose.add(&path)?, base_name, parent: None },
             );
         }
-        let contents = Contents::Full;
+        diff_of.map(|pages| loose.keep_older_pages(pages)).transpose()?;
+        let contents = if diff_of.is_some() { Contents::DirtyPages } else { Contents::Full };
         let files = SnapshotFiles { state, memory, layers, contents, will_be_synced: true };
         Ok(Self { files, publisher: Publisher::Loose(loose) })
     }
@@ -216,19 +215,8 @@ impl SnapshotWriter {
                 directory.add_page_list(runs)?;
                 directory.publish_if(is_still_wanted)
             }
-            Publisher::Loose(loose) => loose.publish(),
+            Publisher::Loose(loose) => loose.publish(runs),
             Publisher::Unnamed => Ok(()),
         }
     }
-}
-
-/// Copies the memory file at `old` to `new`, if there is one and it has the size of this RAM.
-fn copy_old_memory(old: &Path, new: &File, pages: u64) -> io::Result<()> {
-    let old = match File::open(old) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-        old => old?,
-    };
-    // It may have been copied out of a snapshot directory, with its trailer.
-    let lens = [offset_of(pages), offset_of(pages) + TRAILER_LEN as u64];
-    if lens.contains(&old.metadata()?.len()) { sparse::copy_in_kernel(&old, new) } else { Ok(()) }
 }

@@ -22,7 +22,7 @@ RUN mkdir -p /out/gone/sub /out/kept && echo old | tee /out/edited >/out/gone/su
 FROM base
 ARG WORD=default
 ENV GREETING="hello $WORD"
-RUN rm -r /out/gone; echo new >>/out/edited; ln /out/edited /out/link; chmod 4750 /out/link; \
+RUN rm -r /out/gone; echo new >>/out/edited; ln /out/edited /out/link; chmod 4754 /out/link; \
     mkfifo /out/fifo; (sleep 1d >/dev/null 2>&1 &)
 RUN --mount=source=note,target=/mnt/note --mount=type=cache,target=/cache \
     --mount=type=tmpfs,target=/out/kept \
@@ -45,7 +45,7 @@ CMD ["cd /out; stat -c '%n %a %u:%g %h' edited fifo late script; cat edited fetc
 script; echo * kept/* /mnt* /cache* ${WORD-unset} $GREETING"]
 "##;
 
-const FILES: &str = "edited 4750 0:0 2
+const FILES: &str = "edited 4754 0:0 2
 fifo 644 0:0 1
 late 644 1000:1000 1
 script 644 1000:100 1

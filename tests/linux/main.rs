@@ -15,6 +15,7 @@ mod network;
 mod releases;
 mod run;
 mod sandboxes;
+mod services;
 mod shares;
 mod uniqueness;
 mod unprivileged;

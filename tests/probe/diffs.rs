@@ -66,17 +66,34 @@ fn base_plus_diffs_equals_a_full_snapshot_with_device_writes_and_two_memory_slot
         vm.ask("balloon-inflate 1")?;
         vm.ask(&format!("poke {} {}", ABOVE_THE_HOLE + round * MIB, round + 1))?;
         vm.pause()?;
-        let mapped = File::open(&merged.memory)?;
+        let before = merged.memory.metadata()?.ino();
+        let mapped = (round == 1).then(|| File::open(&merged.memory)).transpose()?;
         save_diff(&mut vm, &merged)?;
-        assert_ne!(
-            mapped.metadata()?.ino(),
-            merged.memory.metadata()?.ino(),
-            "it was changed in place"
-        );
+        assert!(mapped.is_none() || merged.memory.metadata()?.ino() != before, "it was changed");
         vm.save(&full)?;
         assert_same_bytes(&merged.memory, &full.memory)?;
     }
     assert_eq!(scratch.restore(&merged)?.ask(&format!("peek {}", ABOVE_THE_HOLE + 2 * MIB))?, 3);
+    Ok(())
+}
+
+#[test]
+fn a_small_diff_writes_little_to_a_large_memory_file() -> Result<()> {
+    require!(Kvm);
+    let (scratch, directory) = (Scratch::new()?, tempfile::tempdir_in("/dev/shm")?);
+    let mut parent = scratch.boot_probe(1, 64)?;
+    parent.ask("stamp 32 1")?;
+    let (base, merged) = (scratch.save(&mut parent)?, Snapshot::in_directory(directory.path()));
+    fs::copy(&base.memory, &merged.memory)?;
+    let mut clone = scratch.restore_with(&base, "track_dirty_pages", true)?;
+    clone.ask(&format!("poke {ARENA_START} 7"))?;
+    let sum = clone.ask("sum 32")?;
+    clone.pause()?;
+    save_diff(&mut clone, &merged)?;
+    let counters = fs::read_to_string(format!("/proc/{}/io", clone.pid()))?;
+    let written = counters.lines().find_map(|line| line.strip_prefix("wchar: ")).unwrap();
+    assert!(written.parse::<u64>()? < MIB, "{counters}");
+    assert_eq!(scratch.restore(&merged)?.ask("sum 32")?, sum);
     Ok(())
 }
 

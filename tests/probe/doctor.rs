@@ -29,7 +29,9 @@ fn a_host_without_a_guest_kernel_gets_the_remedy() -> Result<()> {
             mounts.tmpfs(directory, 1, MountFlags::empty())?;
         }
         let report = workspace.exits_with(1, "XDG_CACHE_HOME=$PWD calve doctor")?.stdout;
-        assert_mentions(&report, &["FAILED   kernel", "tools/kernel/build"]);
+        assert_mentions(&report, &["FAILED   kernel", "calve kernel install"]);
+        let refusal = workspace.refusal("XDG_CACHE_HOME=$PWD calve run --rootfs tmp -- true")?;
+        assert_mentions(&refusal, &["calve kernel install"]);
         Ok(())
     })
 }

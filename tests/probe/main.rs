@@ -25,6 +25,7 @@ mod gdb;
 mod groups;
 mod http;
 mod jailer;
+mod kernel_install;
 mod kernels;
 mod library;
 mod logging;

@@ -13,6 +13,8 @@
 //! | `CALVE_TEST_NUMPY_ROOTFS` | The archive that `tools/rootfs/numpy` prints |
 //! | `CALVE_TEST_REDIS_ROOTFS` | The archive that `tools/rootfs/redis` prints |
 //! | `CALVE_TEST_RELEASES` | The earlier releases, as `tools/releases/build` prints them |
+//! | `CALVE_TEST_SERVICES_ROOTFS` | A root with large programs, as `tools/rootfs/services` prints it |
+//! | `CALVE_TEST_WHEEL` | The wheel that `tools/release` makes |
 //! | `CALVE_TEST_S3` | The S3 server, as `tools/s3/server` prints it |
 //! | `CALVE_TEST_CLONES` | How many clones of a Python worker to check; 2 or more, and by default 2 |
 //! | `CALVE_TEST_STEPS` | How many suspends, checkpoints, rollbacks and forks a Linux guest goes through; by default 8 |

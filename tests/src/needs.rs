@@ -25,6 +25,10 @@ pub enum Need {
     NumPy,
     /// The root file system with Redis.
     Redis,
+    /// The root file system with PostgreSQL, Chromium and other large programs.
+    Services,
+    /// The platform wheel that `tools/release` makes.
+    Wheel,
     /// The S3 server that `tools/s3/server` builds.
     S3,
     /// The earlier releases, as `tools/releases/build` builds them.
@@ -138,6 +142,14 @@ impl Need {
             Self::Redis => (
                 names_a_file("CALVE_TEST_REDIS_ROOTFS"),
                 "CALVE_TEST_REDIS_ROOTFS must be the path that tools/rootfs/redis prints",
+            ),
+            Self::Services => (
+                names_a_file("CALVE_TEST_SERVICES_ROOTFS"),
+                "CALVE_TEST_SERVICES_ROOTFS must be the path that tools/rootfs/services prints",
+            ),
+            Self::Wheel => (
+                names_a_file("CALVE_TEST_WHEEL"),
+                "CALVE_TEST_WHEEL must be the wheel that tools/release makes",
             ),
             Self::S3 => (
                 names_a_file("CALVE_TEST_S3"),

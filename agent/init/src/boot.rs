@@ -36,7 +36,7 @@ pub(crate) fn set_up() -> Result {
     make_directory("/tmp", 0o1777)?;
     make_directory("/run", 0o755)?;
     make_directory(files::AGENT_DIRECTORY, 0o755)?;
-    open_network_to_all_users();
+    open_to_all_users();
     for (path, target) in [
         ("/dev/fd", "/proc/self/fd"),
         ("/dev/stdin", "/proc/self/fd/0"),
@@ -48,8 +48,12 @@ pub(crate) fn set_up() -> Result {
     network::bring_up_loopback()
 }
 
-/// Lets any user ping and listen on any port, as in a container. A kernel may have no sysctls.
-fn open_network_to_all_users() {
+/// Lets any user ping and listen on any port, as in a container, and open the devices that udev
+/// would open to them. A kernel may lack any of these.
+fn open_to_all_users() {
+    for device in ["/dev/fuse", "/dev/net/tun"] {
+        let _ = rustix::fs::chmod(device, Mode::from_raw_mode(0o666));
+    }
     let _ = fs::write("/proc/sys/net/ipv4/ping_group_range", "0 2147483647");
     let _ = fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
 }

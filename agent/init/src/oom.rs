@@ -1,7 +1,7 @@
 //! Finds out from the kernel's log whether its out-of-memory killer ended a command.
 //!
 //! The log is read only after a suspicious exit. The kernel writes its line before the victim can
-//! exit, and it needs no memory controller, which a small kernel lacks.
+//! exit, and it needs no memory controller, which a kernel may lack.
 
 use std::fs::File;
 use std::os::unix::process::ExitStatusExt;

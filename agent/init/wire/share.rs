@@ -6,7 +6,9 @@ pub const READ_ONLY: u8 = 1;
 pub const VIRTIO_FS: u8 = 2;
 /// A flag of `MOUNT`: what is mounted at the path is the share's one file.
 pub const ONE_FILE: u8 = 4;
-/// The name of that file in its share.
+/// A flag of `MOUNT`: the device has come since the boot, in the first MMIO slot that was empty.
+pub const NEW_DEVICE: u8 = 8;
+/// The name of a share's one file.
 pub const FILE_NAME: &str = "file";
 
 /// How many threads can wait for locks in one share.

@@ -257,7 +257,8 @@ fn requests_keep_the_form_of_version_1() {
         stop_signal: None,
     };
     agent.exec(&exec, None).unwrap().control().resize(2, 3).unwrap();
-    agent.mount("a", "b".as_ref(), true, None).unwrap();
+    let read_only = calve_agent::MountOptions { is_read_only: true, ..Default::default() };
+    agent.mount("a", "b".as_ref(), read_only, None).unwrap();
     agent.freeze_for_snapshot(None).unwrap();
     for call in [Agent::thaw, Agent::wait_until_ready] {
         call(&agent, None).unwrap();

@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use calve_devices::virtio::{AnyBackend, Mmio, Pci, PciBus, SavedDevice, Virtio};
+use calve_devices::virtio::{AnyBackend, Mmio, Pci, PciBus, Placeholder, SavedDevice, Virtio};
 use calve_devices::x86::{
     AcpiPower, Cmos, DebugExit, DebugPort, FirmwareConfig, Keyboard, PciPorts, PvPanic, ResetPort,
     SavedFirmwareDevices, SavedKeyboard, SavedPciBus,
@@ -36,6 +36,8 @@ pub struct PlatformConfig {
     pub has_exit_ports: bool,
     /// Whether a new machine's virtio devices are on PCI. A restored one keeps its transport.
     pub has_pci: bool,
+    /// The MMIO slots that a booting guest is told of, although they are empty.
+    pub spare_slots: Vec<Slot>,
 }
 
 /// The devices' sections of a state file.
@@ -89,7 +91,8 @@ pub struct Platform {
 impl Platform {
     /// Builds the devices, new or as they were `saved`, and gives the guest a new generation ID.
     ///
-    /// For a restore, `backends` has one entry for each of the saved virtio devices, in order.
+    /// For a restore, `backends` has one entry for each of the saved virtio devices, in order, and
+    /// then any new ones.
     pub fn new(
         vm: &Arc<Vm>,
         config: PlatformConfig,
@@ -125,6 +128,10 @@ impl Platform {
         }
         if let Some(timer) = config.boot_timer {
             platform.memory.insert(BOOT_TIMER, 1, Arc::new(timer));
+        }
+
+        for slot in config.spare_slots {
+            platform.memory.insert(slot.address, Mmio::LEN, Arc::new(Placeholder));
         }
 
         let new_bus = SavedPciBus { port: PCI_PORT, window: PCI_WINDOW, selected: 0 };

@@ -115,6 +115,7 @@ fn symlinks_lead_within_the_image_and_never_out_of_the_context() {
         assert_mentions(&refusal, &["line 3", "is not in the context"]);
     }
     assert_mentions(&project.refusal("FROM scratch\nCOPY loop /"), &["symbolic links"]);
+    project.sh("rm loop");
     let image = project.build("FROM scratch\nCOPY */outside /");
     assert_eq!((&*image.list(""), &*image.warnings[0]), ("", "no file matches \"*/outside\""));
 }

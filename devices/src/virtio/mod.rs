@@ -25,6 +25,7 @@ mod memory;
 mod mmio;
 mod net;
 mod pci;
+mod placeholder;
 mod pmem;
 mod queue;
 mod registers;
@@ -45,6 +46,7 @@ pub use self::net::{
     FrameSocket, Link, TAP_ATTACH_IOCTLS, TAP_IOCTLS, Tap, frame_socket, metadata,
 };
 pub use self::pci::{Hypervisor, Pci, PciBus};
+pub use self::placeholder::Placeholder;
 use self::queue::Queues;
 pub use self::saved::SavedDevice;
 pub use self::vsock::{VsockConnector, VsockHost};

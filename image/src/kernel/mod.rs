@@ -1,6 +1,7 @@
 //! An initramfs with the caller's files and the modules that a kernel needs.
 
 mod cpio;
+mod debian;
 mod modules;
 mod options;
 mod release;
@@ -13,6 +14,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use self::cpio::SYMLINK;
+pub use self::debian::{DEBIAN_MIRROR, download_debian_kernel};
 pub use self::options::CORE_OPTIONS;
 pub use self::release::kernel_release;
 use crate::cache::Entry;

@@ -13,22 +13,24 @@ use url::{Host, Origin, Url};
 use crate::error::{NETWORK, invalid, quoted};
 use crate::source::oci::MANIFEST_TYPES;
 
+/// For each step of a request, and for a pause that a registry asks for.
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REDIRECTS: usize = 10;
 /// A body may take any time, so long as each timeout brings at least this much of it.
 const MIN_PROGRESS_BYTES: usize = 32 << 10;
 
 /// The `Authorization` header for each server that is to get one.
-pub(super) type Authorizations = HashMap<Origin, String>;
+pub(crate) type Authorizations = HashMap<Origin, String>;
 
-pub(super) struct Client {
+pub(crate) struct Client {
     agent: Agent,
     no_proxy: Option<NoProxy>,
     registry_is_local: bool,
     timeout: Duration,
 }
 
-pub(super) struct Response {
-    pub(super) status: u16,
+pub(crate) struct Response {
+    pub(crate) status: u16,
     /// Where it came from, after any redirects.
     pub(super) url: Url,
     /// The `WWW-Authenticate` headers.
@@ -58,8 +60,8 @@ impl Read for Response {
 }
 
 impl Client {
-    /// Returns the client and the URL of the registry's root.
-    pub(super) fn new(registry: &str, timeout: Duration) -> io::Result<(Self, Url)> {
+    /// A client for the server at `root`, and for any that it redirects to.
+    pub(crate) fn for_server(root: &Url, timeout: Duration) -> Self {
         let roots = rustls_native_certs::load_native_certs().certs;
         let roots = roots.iter().map(|root| Certificate::from_der(root).to_owned());
         #[allow(deprecated, reason = "aws-lc, the other provider, runs code at every start-up")]
@@ -77,19 +79,22 @@ impl Client {
             .timeout_send_request(Some(timeout))
             .timeout_recv_response(Some(timeout))
             .timeout_per_read(Some(timeout));
-        let plain = parse(&format!("http://{registry}/v2/"))?;
-        let registry_is_local = is_loopback(&plain);
         let (agent, no_proxy) = (config.build().new_agent(), proxyvars::no_proxy());
-        let client = Self { agent, no_proxy, registry_is_local, timeout };
+        Self { agent, no_proxy, registry_is_local: is_loopback(root), timeout }
+    }
 
+    /// Returns the client and the URL of the registry's root.
+    pub(super) fn new(registry: &str, timeout: Duration) -> io::Result<(Self, Url)> {
+        let plain = parse(&format!("http://{registry}/v2/"))?;
+        let client = Self::for_server(&plain, timeout);
         // A server that wants TLS hangs up on a plain request, or calls it bad.
-        let is_plain = registry_is_local
+        let is_plain = client.registry_is_local
             && client.get(&plain, &[].into()).is_ok_and(|reply| reply.status != 400);
         Ok((client, if is_plain { plain } else { parse(&format!("https://{registry}/v2/"))? }))
     }
 
     /// Follows redirects. Each server on the way gets only the authorization that is its own.
-    pub(super) fn get(&self, first: &Url, authorizations: &Authorizations) -> io::Result<Response> {
+    pub(crate) fn get(&self, first: &Url, authorizations: &Authorizations) -> io::Result<Response> {
         let mut url = first.clone();
         for _ in 0..=MAX_REDIRECTS {
             let mut request = self.route(self.agent.get(url.as_str()), &url)?;

@@ -13,7 +13,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use url::Url;
 
-use self::http::{Authorizations, Client, Response};
+use self::http::{Authorizations, Client, Response, TIMEOUT};
 use self::logins::{Found, Login};
 pub(crate) use self::reference::Reference;
 use self::reference::canonical_registry;
@@ -24,8 +24,6 @@ use crate::stream::{BUFFER, read_all, read_up_to, tap};
 
 /// The pauses before a request is made again.
 const RETRY_DELAYS_MS: [u64; 3] = [200, 800, 2000];
-/// For each step of a request, and for a pause that the registry asks for.
-const TIMEOUT: Duration = Duration::from_secs(30);
 /// How many servers on the way of one request may each ask for a login.
 const MAX_CHALLENGERS: usize = 3;
 

@@ -177,8 +177,17 @@ fn compile(profile: Profile, ioctls: &[u64]) -> seccompiler::Result<Program> {
     let requests: Vec<_> =
         ioctls.iter().chain(&[libc::FIONBIO]).map(|&request| request as c_int).collect();
     program.allow_if(libc::SYS_ioctl, &[is(1, &requests)]);
-    // A debug build asks `F_GETFD` of what it closes, and reading a directory takes the last two.
-    let commands = [libc::F_DUPFD_CLOEXEC, libc::F_GETFD, libc::F_GETFL, libc::F_SETFD];
+    // A debug build asks `F_GETFD` of what it closes, reading a directory takes the next two, and a
+    // lease says whether a diff can be merged in place.
+    const F_SETSIG: c_int = 10;
+    let commands = [
+        libc::F_DUPFD_CLOEXEC,
+        libc::F_GETFD,
+        libc::F_GETFL,
+        libc::F_SETFD,
+        libc::F_SETLEASE,
+        F_SETSIG,
+    ];
     match profile {
         Profile::Supervised => {
             program.allow(COMMON);

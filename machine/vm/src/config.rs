@@ -87,6 +87,10 @@ pub struct BootConfig {
     pub huge_pages: HugePages,
     /// Whether the virtio devices are on PCI, and not on MMIO.
     pub has_pci: bool,
+    /// Whether the kernel is known to find its MMIO devices through ACPI.
+    pub reads_acpi: bool,
+    /// How many empty MMIO slots follow those of the devices, for a clone to fill.
+    pub spare_slots: u8,
 }
 
 impl BootConfig {
@@ -103,6 +107,8 @@ impl BootConfig {
             memory_mib: 128,
             huge_pages: HugePages::None,
             has_pci: false,
+            reads_acpi: false,
+            spare_slots: 0,
         }
     }
 

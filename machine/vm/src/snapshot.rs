@@ -34,6 +34,8 @@ pub struct Snapshot {
     pub hold: Option<Box<dyn Fn() + Send>>,
     /// Whether the guest's clocks jump by the time that has passed since the snapshot.
     pub advances_clock: bool,
+    /// Devices that it lacks, for [the spare slots](crate::BootConfig::spare_slots) of its guest.
+    pub new_devices: Vec<DeviceConfig>,
     /// The bases that were found with it, by their drives' ids.
     pub disk_bases: BTreeMap<String, OpenFile>,
     /// The layers that were found with it, likewise.
@@ -64,7 +66,7 @@ impl Snapshot {
     /// Opens a snapshot in loose files, with the layers that lie beside its state file.
     pub fn open_files(state: &Path, memory: &Path) -> Result<Self> {
         let (paths, state_file, memory) = LoosePaths::open(state, memory)?;
-        let mut snapshot = Self::from_image(&state_file, Image::flat(memory))?;
+        let mut snapshot = Self::from_image(&state_file, memory)?;
         for id in snapshot.copy_on_write_drives() {
             let path = paths.find(&layer_path(state, &id));
             if path.is_file() {
@@ -113,6 +115,7 @@ impl Snapshot {
             working_set,
             hold: None,
             advances_clock: false,
+            new_devices: Vec::new(),
             disk_bases: BTreeMap::new(),
             disk_layers: BTreeMap::new(),
         })

@@ -4,6 +4,7 @@ A killed process cannot clean up, so the server also removes the sandboxes that 
 """
 
 import atexit
+import csv
 import os
 import select
 import socket
@@ -11,15 +12,26 @@ import struct
 import subprocess
 import threading
 import weakref
+from pathlib import Path
 
 from calve._errors import CalveError
+
+
+def _installed_program() -> str | None:
+    """The program from this package's own wheel, whose directory need not be in PATH."""
+    site = Path(__file__).parent.parent
+    for record in site.glob("calve-*.dist-info/RECORD"):
+        for path, *_ in csv.reader(record.read_text().splitlines()):
+            if path.endswith("/bin/calve") and (site / path).is_file():
+                return str(site / path)
+    return None
 
 
 class Server:
     """It exits when this object is gone, which each call and each owned sandbox prevents."""
 
     def __init__(self) -> None:
-        program = os.environ.get("CALVE_PROGRAM") or "calve"
+        program = os.environ.get("CALVE_PROGRAM") or _installed_program() or "calve"
         self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._socket.setblocking(True)
         theirs.setblocking(True)

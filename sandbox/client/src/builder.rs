@@ -254,7 +254,7 @@ impl Builder {
         Self { program: Some(path.as_ref().into()), ..self }
     }
 
-    /// Boots this kernel. The default is calve's small one if it has been built, else the host's.
+    /// Boots this kernel. The default is [`Home::default_kernel`].
     pub fn kernel(self, path: impl AsRef<Path>) -> Self {
         Self { kernel: Some(path.as_ref().into()), ..self }
     }

@@ -44,6 +44,7 @@ mod group;
 mod home;
 mod images;
 mod info;
+mod kernel;
 mod life;
 mod main_timeout;
 mod manage;

@@ -12,6 +12,18 @@ pub struct Progress {
     pub total_bytes: u64,
 }
 
+impl Progress {
+    pub(crate) fn of_image(phase: calve_image::Phase, done_bytes: u64, total_bytes: u64) -> Self {
+        let phase = match phase {
+            calve_image::Phase::Wait => Phase::Waiting,
+            calve_image::Phase::Download => Phase::Downloading,
+            calve_image::Phase::Unpack => Phase::Unpacking,
+            calve_image::Phase::Store => Phase::Storing,
+        };
+        Self { phase, done_bytes, total_bytes }
+    }
+}
+
 /// A step in getting an image or a snapshot ready. What is already cached has none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

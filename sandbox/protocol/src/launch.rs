@@ -92,8 +92,8 @@ pub struct BootSpec {
     pub cpu: CpuConfig,
     /// How the devices reach this kernel.
     pub transports: Transports,
-    /// Whether it gets a balloon, through which it gives its free memory back.
-    pub has_balloon: bool,
+    /// Whether the kernel is Linux. It then reads ACPI, and gives free memory back through a balloon.
+    pub is_linux: bool,
 }
 
 /// How devices reach a kernel that lacks the usual drivers, as that of `make defconfig` does.
@@ -112,6 +112,8 @@ pub struct RestoreSpec {
     pub snapshot: SnapshotFds,
     /// Where its working sets are learned and kept.
     pub working_sets: WorkingSetSpec,
+    /// How many of the manifest's last shares the snapshot lacks.
+    pub new_shares: u8,
     /// Whether it is for a pool, and so waits for a [`Claim`] before its guest runs.
     pub is_pooled: bool,
     /// Whether it is one of the sandbox's own saved states, which no other VM maps.

@@ -47,6 +47,9 @@ pub struct Manifest {
     /// Its shared directories, in the order of their devices.
     #[serde(default)]
     pub shares: Vec<Share>,
+    /// How many more shares its guest has empty device slots for.
+    #[serde(default)]
+    pub spare_shares: u8,
     /// What its guest has for secrets, if it has ever been given any.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secrets: Option<GuestSecrets>,
@@ -143,6 +146,7 @@ impl Manifest {
             network,
             defaults: Defaults::default(),
             shares: Vec::new(),
+            spare_shares: 0,
             secrets: None,
             policy: Policy::default(),
         }

@@ -33,14 +33,14 @@ pub(crate) fn describe(
 ) -> Result<VmConfig> {
     let mut vsock = VsockConfig::default();
     let disks = stream.as_ref().map(Stream::disks);
-    let has_new_balloon = matches!(&source, VmSource::Boot(spec) if spec.has_balloon);
+    let has_new_balloon = matches!(&source, VmSource::Boot(spec) if spec.is_linux);
     let mut disk_files = Vec::from_iter(source.disk_files().into_iter().cloned()).into_iter();
     let source = match source {
         VmSource::Boot(spec) => {
             vsock.is_over_console = spec.transports.has_vsock_over_console;
             Source::Boot(boot_config(manifest, *spec)?)
         }
-        VmSource::Restore(spec) => Source::Restore(open_snapshot(spec, stream)?),
+        VmSource::Restore(spec) => Source::Restore(open_snapshot(manifest, spec, stream)?),
     };
     let mut vm = VmConfig::new(source);
     vm.console.output = Some(resources.console.into());
@@ -57,10 +57,7 @@ pub(crate) fn describe(
     let socket = VsockSocket { listener: resources.vsock, path: None, connector: None };
     vm.devices
         .push(Device { config: DeviceConfig::Vsock(vsock), resource: Resource::Vsock(socket) });
-    for (index, (share, server)) in manifest.shares.iter().zip(resources.shares).enumerate() {
-        let protocol =
-            if share.is_virtio_fs { ShareProtocol::VirtioFs } else { ShareProtocol::NineP };
-        let config = DeviceConfig::Share(Share::mount_tag(index), protocol);
+    for (config, server) in share_devices(manifest).zip(resources.shares) {
         vm.devices.push(Device { config, resource: Resource::FileServer(server) });
     }
     if has_new_balloon {
@@ -72,8 +69,18 @@ pub(crate) fn describe(
     Ok(vm)
 }
 
+fn share_devices(manifest: &Manifest) -> impl Iterator<Item = DeviceConfig> {
+    manifest.shares.iter().enumerate().map(|(index, share)| {
+        let protocol =
+            if share.is_virtio_fs { ShareProtocol::VirtioFs } else { ShareProtocol::NineP };
+        DeviceConfig::Share(Share::mount_tag(index), protocol)
+    })
+}
+
 fn boot_config(manifest: &Manifest, spec: BootSpec) -> Result<BootConfig> {
     Ok(BootConfig {
+        reads_acpi: spec.is_linux,
+        spare_slots: manifest.spare_shares,
         initrd: spec.initramfs.map(take).transpose()?.map(Into::into),
         command_line: spec.command_line,
         vcpus: manifest.vcpus,
@@ -84,10 +91,16 @@ fn boot_config(manifest: &Manifest, spec: BootSpec) -> Result<BootConfig> {
     })
 }
 
-fn open_snapshot(spec: RestoreSpec, stream: Option<Stream>) -> Result<Snapshot> {
+fn open_snapshot(
+    manifest: &Manifest,
+    spec: RestoreSpec,
+    stream: Option<Stream>,
+) -> Result<Snapshot> {
     let image = spec.snapshot.memory.into_image()?;
     let read = if spec.is_saved_state { Snapshot::from_own_image } else { Snapshot::from_image };
     let mut snapshot = read(spec.snapshot.state.file(), image)?;
+    let inherited = manifest.shares.len().saturating_sub(spec.new_shares.into());
+    snapshot.new_devices = share_devices(manifest).skip(inherited).collect();
     if let Some(stream) = stream {
         snapshot.stream(stream);
     }

@@ -88,16 +88,6 @@ pub(crate) fn with_internet(test: impl FnOnce(&Internet) -> Result<()> + Send) -
     })
 }
 
-/// Copies a kernel with IPv6 to where the workspace's user can read it, and returns the flags that
-/// boot it. The small kernel has none.
-pub(crate) fn copy_debians_kernel(workspace: &Workspace) -> Result<&'static str> {
-    let (kernel, copy) = (calve_tests::linux::kernel()?, workspace.scratch.directory("debian")?);
-    Workspace::new()?.sh(&format!(
-        "cp {kernel:?} {copy:?}/kernel; cp -r $(dirname {kernel:?})/../lib/modules {copy:?}"
-    ))?;
-    Ok("--kernel debian/kernel --modules debian/modules")
-}
-
 impl Internet {
     /// A workspace with `./py`, of a user with no rights and no proxy. Its `ca.pem` has signed the
     /// servers' certificate, and its commands trust that.

@@ -7,7 +7,7 @@ use calve_tests::manual::follow;
 use calve_tests::prelude::*;
 use calve_tests::workspace::Workspace;
 
-use super::internet::{HOST, HOSTS_PORT, Internet, copy_debians_kernel, with_internet};
+use super::internet::{HOST, HOSTS_PORT, Internet, with_internet};
 
 /// A call in `client.py`, what it prints, what the log of denials must then have gained, and what
 /// must not have reached any server.
@@ -283,10 +283,10 @@ fn a_guest_reaches_what_its_rules_allow_and_nothing_else() -> Result<()> {
 
 #[test]
 fn the_same_rules_hold_for_ipv6() -> Result<()> {
-    require!(StandardKvm, Root, Python, Kernel);
+    require!(StandardKvm, Root, Python);
     with_internet(|internet| {
         let workspace = internet.workspace()?;
-        let mut client = Client::boot(internet, &workspace, copy_debians_kernel(&workspace)?)?;
+        let mut client = Client::boot(internet, &workspace, "")?;
         client.check_under_each(IPV6_RULES)?;
         let failures = client.finish()?;
         assert!(failures.is_empty(), "{}", failures.join("\n"));

@@ -7,7 +7,7 @@ use std::thread;
 use calve_tests::prelude::*;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::internet::{copy_debians_kernel, with_internet};
+use super::internet::with_internet;
 
 const CLIENT: &str = include_str!("transport.py");
 const SERVERS: [&str; 2] = ["93.184.216.1", "2606:2800::6"];
@@ -38,22 +38,18 @@ fn start_servers() -> Result<()> {
     Ok(())
 }
 
-/// Debian's kernel, because the small one has no IPv6.
 #[test]
 fn tcp_udp_and_pings_pass_in_both_versions_and_a_flood_meets_the_limit() -> Result<()> {
-    require!(StandardKvm, Root, Python, Kernel);
+    require!(StandardKvm, Root, Python);
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
     with_internet(|internet| {
         internet.in_world(start_servers)?;
         let workspace = internet.workspace()?;
         workspace.scratch.file("client.py", CLIENT)?;
-        let kernel = copy_debians_kernel(&workspace)?;
-        workspace.sh(&format!(
-            "calve run -d --name parent {kernel} --rootfs py --mem 384M --net user
+        workspace.sh("calve run -d --name parent --rootfs py --mem 384M --net user
             calve cp client.py parent:/client.py
-            calve fork parent -d --name $TAG; calve rm parent"
-        ))?;
+            calve fork parent -d --name $TAG; calve rm parent")?;
         let client = |job: &str, server: &str, port: u16| {
             workspace.sh(&format!("calve exec $TAG -- python3 /client.py {job} {server} {port}"))
         };

@@ -1,6 +1,5 @@
 //! What an image that was made for Docker finds in a sandbox.
 
-use calve_tests::linux::kernel;
 use calve_tests::prelude::*;
 
 use super::python;
@@ -24,10 +23,9 @@ os.setxattr("capable/busybox", "security.capability", struct.pack("<5I", 0x20000
 printf '#!/bin/sh\necho $$ $container >/run/said; cat /run/calve/ready; exec sleep 1000' >init
 chmod +x init; tar --xattrs --xattrs-include='*' -cf ../layer ."#;
 
-/// On Debian's kernel, which has file capabilities and namespaces.
 #[test]
 fn an_image_runs_as_under_docker_and_its_init_is_process_1() -> Result<()> {
-    require!(StandardKvm, Root, Kernel, Python);
+    require!(StandardKvm, Root, Python);
     let workspace = python::workspace()?;
     workspace.sh(MAKE_ROOT)?;
     workspace.scratch.file("survey", SURVEY)?;
@@ -37,7 +35,7 @@ fn an_image_runs_as_under_docker_and_its_init_is_process_1() -> Result<()> {
     });
     publish(&workspace, config)?;
     let (_server, address) = serve(&workspace)?;
-    let run = format!("calve run -m 192M --kernel {:?} --image {address}/app:v1", kernel()?);
+    let run = format!("calve run -m 192M --image {address}/app:v1");
 
     // Only this script sees the resolver's file, which in the lab may be a link that leads nowhere.
     let script = format!(
@@ -69,5 +67,55 @@ fn an_image_runs_as_under_docker_and_its_init_is_process_1() -> Result<()> {
     assert_eq!(lines, [&init[..], &["parent"], &init, &["clone", "parent", "clone"]].concat());
     let refusal = workspace.refusal("calve clone snap -v root:/etc/hostname -- true")?;
     assert_mentions(&refusal, &["/etc/hostname", "a file"]);
+    Ok(())
+}
+
+#[test]
+fn the_default_kernel_has_what_programs_confine_themselves_with_and_logs_no_error() -> Result<()> {
+    require!(StandardKvm, Root, Python);
+    let workspace = python::workspace()?;
+    workspace.scratch.file("k.py", include_str!("kernel.py"))?;
+    let script = "calve run --rootfs py --mem 256M -v k.py:/k.py:ro -- python3 /k.py";
+    assert_eq!(workspace.sh(script)?, "all there");
+    Ok(())
+}
+
+/// Its cgroup's events change only if that is frozen, and it goes on only if that is thawed.
+#[test]
+fn a_process_in_a_cgroup_of_its_own_is_frozen_in_a_snapshot() -> Result<()> {
+    const WATCH: &str = "import os, select
+os.mkdir('engine'); print(0, file=open('engine/cgroup.procs', 'w'), flush=True)
+events, poll = open('engine/cgroup.events'), select.poll()
+events.read(); poll.register(events, select.POLLPRI); open('/watching', 'w')
+poll.poll(); open('/thawed', 'w')";
+    require!(StandardKvm, Root, Python);
+    let workspace = python::workspace()?;
+    workspace.scratch.file("watch", WATCH)?;
+    workspace.sh(
+        r#"calve run -d --name a --rootfs py -m 128M -w /sys/fs/cgroup -- python3 -c "$(cat watch)"
+        calve exec a -- sh -c 'until [ -e /watching ]; do sleep 0.2; done; test ! -e /thawed'
+        calve fork a --timeout 5m -- sh -c 'until [ -e /thawed ]; do sleep 0.2; done'"#,
+    )?;
+    Ok(())
+}
+
+#[test]
+fn clones_and_forks_get_shares_that_their_parent_lacked() -> Result<()> {
+    require!(StandardKvm, Root, Python);
+    let workspace = python::workspace()?;
+    let worker = "cat /run/calve/ready >/dev/null; cat /in/words >/out/$(hostname)";
+    workspace.sh(&format!(
+        "mkdir in; echo words >in/words; echo file >file
+        calve run -d --name parent --rootfs py --mem 128M -- sh -c '{worker}'
+        calve snapshot parent --when-ready -o snap; calve rm parent
+        calve clone snap --name 'job{{i}}' -v in:/in:ro -v 'out{{i}}:/out'
+        calve clone snap -d --name a -v in:/in -v tmp:/out; calve suspend a"
+    ))?;
+    assert_eq!(workspace.sh("cat out0/job0")?, "words");
+    let script = "calve exec a -- cat /in/words
+        calve fork a -v file:/etc/file -v out0:/in/old -- cat /in/old/job0 /etc/file";
+    assert_eq!(workspace.sh(script)?, "words\nwords\nfile");
+    let refusal = workspace.refusal("calve fork a -v in:/1 -v in:/2 -v in:/3 -- true")?;
+    assert_mentions(&refusal, &["/3", "no spare device"]);
     Ok(())
 }

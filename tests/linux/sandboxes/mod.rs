@@ -14,4 +14,5 @@ pub(crate) mod python;
 mod sources;
 mod stores;
 pub(crate) mod unprivileged;
+mod wheel;
 pub(crate) mod workers;

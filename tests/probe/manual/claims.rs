@@ -15,7 +15,7 @@ const LAB: &str = "the tests themselves run in the lab, which cannot start anoth
 /// The blocks that no test of this crate runs, and why.
 #[rustfmt::skip]
 const UNCLAIMED: &[(&str, &str)] = &[
-    ("README.md", "it is the test command itself, which also installs calve and runs the demo"),
+    ("README.md:2", "it is the test command itself, which also installs calve and runs the demo"),
     ("tutorial.md#1-install-calve", "tools/check installs those packages, and calve"),
     ("tutorial.md#5-enter-the-lab-if-the-host-cannot-boot-linux", LAB),
     ("guides/agents.md#start-it", PYTEST),

@@ -11,7 +11,10 @@ fn a_kernel_runs_from_its_tree_and_with_a_shared_directory() -> Result<()> {
     // Only Linux is given directories, and calve knows it by this.
     workspace
         .sh("install -D probe arch/x86/boot/bzImage; echo 'Linux version 6.12.0-pvm ' >>bzImage")?;
-    assert_eq!(answers_to(&workspace, "guides/kernels.md#test-a-kernel")?, 3);
+    // Linux finds its devices through ACPI, but the probe has to be told where its vsock is.
+    let with_vsock = "--append virtio_mmio.device=4K@0xc0002000:7 --share";
+    let script = example("guides/kernels.md#test-a-kernel")?.replace("--share", with_vsock);
+    assert_eq!(workspace.sh(&script)?.matches("= ").count(), 3);
     Ok(())
 }
 

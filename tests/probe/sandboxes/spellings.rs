@@ -50,7 +50,7 @@ fn only_a_writable_directory_with_the_clones_number_is_made() -> Result<()> {
     let workspace = Workspace::with_snapshot()?;
     // The probe has no mount point, so each clone is refused once its directories are checked.
     for (share, reason) in [
-        ("out/{i}:/out", "only where its parent did"),
+        ("out/{i}:/out", "no spare device"),
         ("in{i}:/in:ro", "No such file"),
         ("typo:/out{i}", "No such file"),
     ] {

@@ -200,7 +200,10 @@ fn a_bucket_is_listed_and_collected() -> Result<()> {
     workspace.sh("calve store rm s3://bucket/x
         for run in 1 2; do calve store gc s3://bucket --grace 1ms; done
         calve verify 's3://bucket/team/ a b+%41&?'")?;
-    assert_eq!(count("*")?, kept);
+    assert_eq!(workspace.sh("find s3/bucket/team -type f | wc -l")?, kept);
+    // A chunk at the root stays only if the name needs it, as one that calve 0.1 pushed would.
+    let others = "cd s3/bucket; for key in $(find calve-chunks -type f); do ls team/$key; done";
+    workspace.sh(others)?;
     Ok(())
 }
 

@@ -31,7 +31,7 @@ const GROUPS: [(&str, &[&str]); 6] = [
         &["snapshot", "clone", "fork", "pool", "record", "push", "pull", "store"],
     ),
     ("File commands", &["inspect", "verify", "flatten", "dump", "disk"]),
-    ("Host commands", &["doctor", "df", "prune", "demo", "cpu", "completions"]),
+    ("Host commands", &["doctor", "kernel", "df", "prune", "demo", "cpu", "completions"]),
 ];
 
 const EXAMPLES: &str = "\

@@ -175,6 +175,9 @@ impl Processes {
             return Err(Failure::new(Errno::BUSY, problem));
         }
         let namespaces = Namespaces::choose(command, self.main().and_then(Process::running_init))?;
+        if namespaces.are_new() {
+            workload.delegate_controllers();
+        }
         let NewCgroup { cgroup, procs } =
             workload.new_cgroup().or_cannot("make", "the command's cgroup")?;
         match spawn::spawn(command, Place { procs: &procs, namespaces: &namespaces }) {

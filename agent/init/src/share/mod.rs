@@ -6,7 +6,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use calve_wire::Fields;
-use calve_wire::share::{FILE_NAME, ONE_FILE, READ_ONLY, VIRTIO_FS};
+use calve_wire::share::{FILE_NAME, NEW_DEVICE, ONE_FILE, READ_ONLY, VIRTIO_FS};
 use rustix::fs::{CWD, OFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, OpenTreeFlags};
@@ -31,6 +31,9 @@ impl Shares {
         let tag = fields.bytes()?;
         let target = as_path(fields.bytes()?);
         let options = fields.u8()?;
+        if options & NEW_DEVICE != 0 {
+            probe_next_slot().or_cannot("find the device of", target)?;
+        }
         if options & ONE_FILE == 0 {
             return self.mount_directory(tag, target, options);
         }
@@ -74,6 +77,15 @@ impl Shares {
             let _ = rustix::fs::syncfs(root);
         }
     }
+}
+
+/// Has Linux look again at the first of ACPI's virtio slots in which it found no device.
+fn probe_next_slot() -> std::io::Result<()> {
+    let devices = Path::new("/sys/bus/platform/devices");
+    let slots = (0..).map(|index: u32| format!("LNRO0005:{index:02x}"));
+    let mut slots = slots.take_while(|name| devices.join(name).exists());
+    let empty = slots.find(|name| !devices.join(name).join("driver").exists());
+    std::fs::write("/sys/bus/platform/drivers_probe", empty.ok_or(Errno::NODEV)?)
 }
 
 fn make_directories(path: &Path) -> Result {

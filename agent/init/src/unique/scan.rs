@@ -43,8 +43,8 @@ fn fork(workload: &mut Workload) -> rustix::io::Result<Connection> {
     let (ours, theirs) = fd::socket_pair()?;
     fd::set_blocking(&theirs, true)?;
     child::fork(move || {
-        let [freeze, events] = workload.freezer_fds();
-        child::close_other_fds(&[theirs.as_fd(), freeze, events]);
+        let [freeze, events, directory] = workload.freezer_fds();
+        child::close_other_fds(&[theirs.as_fd(), freeze, events, directory]);
         let agent = &Connection::new(theirs);
         let scan = Scan { agent, workload, interpreters: Vec::new(), millis_left: MAX_WAIT_MILLIS };
         agent.report(scan.run());
@@ -92,6 +92,10 @@ impl Scan<'_> {
             poll.watch(&self.agent.socket, Poll::READABLE);
             self.workload.watch(&mut poll);
             poll.wait().or_cannot("wait for", "the freeze")?;
+            self.fail_if_cancelled()?;
+        }
+        while !self.workload.are_siblings_frozen() {
+            std::thread::sleep(Duration::from_millis(1));
             self.fail_if_cancelled()?;
         }
         Ok(())

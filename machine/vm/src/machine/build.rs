@@ -23,7 +23,7 @@ struct BareVm {
     vcpus: Vec<Vcpu>,
     ram: Ram,
     huge_pages: HugePages,
-    /// Where each virtio device goes.
+    /// Where each virtio device goes, and then the spare slots.
     slots: Vec<Slot>,
 }
 
@@ -46,7 +46,7 @@ impl Machine {
         }
         check_devices(&source, &devices)?;
         claim_files(&source, &devices, &console, &mut files)?;
-        let BareVm { vm, vcpus, ram, huge_pages, slots } = match &mut source {
+        let BareVm { vm, vcpus, ram, huge_pages, mut slots } = match &mut source {
             Source::Boot(config) => boot(host, config, devices.len(), debug.gdb.is_some())?,
             Source::Restore(snapshot) => restore(host, snapshot)?,
         };
@@ -57,9 +57,9 @@ impl Machine {
                 (None, false, Some(snapshot.info.id), Some(&snapshot.platform))
             }
         };
-        let mut virtio = Vec::new();
+        let (mut virtio, spare_slots) = (Vec::new(), slots.split_off(devices.len()));
         for (index, (device, slot)) in devices.into_iter().zip(slots).enumerate() {
-            let saved = saved.map(|saved| &saved.virtio[index].backend);
+            let saved = saved.and_then(|saved| Some(&saved.virtio.get(index)?.backend));
             virtio.push((backends::build(device, &vm, metadata.as_ref(), saved)?, slot));
         }
         let platform_config = PlatformConfig {
@@ -69,6 +69,7 @@ impl Machine {
             boot_timer,
             has_exit_ports,
             has_pci,
+            spare_slots,
         };
         let platform = Arc::new(Platform::new(&vm, platform_config, virtio, saved)?);
         log::trace!("devices ready");
@@ -107,7 +108,7 @@ impl Machine {
 /// The snapshot's devices in their order, each with the resource that was given for it.
 pub(super) fn match_devices(snapshot: &Snapshot, mut given: Vec<Device>) -> Result<Vec<Device>> {
     let mut devices = Vec::new();
-    for config in snapshot.devices() {
+    for config in snapshot.devices().into_iter().chain(snapshot.new_devices.iter().cloned()) {
         let resource = match given.iter().position(|device| device.config.is_same_device(&config)) {
             Some(index) => given.swap_remove(index).resource,
             None => Resource::None,
@@ -170,12 +171,13 @@ fn boot(
 ) -> Result<BareVm> {
     let board = config.board()?;
     let mut slots = Vec::new();
-    for index in 0..device_count {
+    for index in 0..device_count + usize::from(config.spare_slots) {
         slots.push(board.slot(index, config.has_pci)?);
     }
     let mmio_slots = if config.has_pci { &[][..] } else { &slots };
-    for Slot { address, irq } in mmio_slots {
-        // For kernels without ACPI. One that has it finds the same devices there too.
+    // A kernel with ACPI would find each device twice, and log an error for the second time.
+    let on_command_line = if config.reads_acpi { &[] } else { mmio_slots };
+    for Slot { address, irq } in on_command_line {
         config.add_argument(&format!("virtio_mmio.device=4K@{address:#x}:{irq}"));
     }
     let ram = map_ram(host, &board, Backing::Zeros, config.huge_pages)?;
@@ -222,7 +224,10 @@ fn restore(host: &Host, snapshot: &mut Snapshot) -> Result<BareVm> {
     };
     let (vm, vcpus) = Vm::new(host.kvm(), board, ram.memory(), &start)?;
     let saved = snapshot.platform.virtio.iter();
-    let slots = saved.map(|saved| Slot { address: saved.address, irq: saved.irq }).collect();
+    let mut slots = Vec::from_iter(saved.map(|it| Slot { address: it.address, irq: it.irq }));
+    for _ in &snapshot.new_devices {
+        slots.push(board.slot(slots.len(), false)?);
+    }
     Ok(BareVm { vm, vcpus, ram, huge_pages, slots })
 }
 

@@ -80,6 +80,7 @@ impl Machine {
             backends.push((backend, Slot { address: saved.address, irq: saved.irq }));
         }
         let platform = PlatformConfig {
+            spare_slots: Vec::new(),
             console_input: console.input,
             console_output: console.output,
             console_rules: console.rules,

@@ -5,7 +5,6 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use calve_agent::Agent;
-use calve_home::user_cache;
 use calve_image::{Cache, Image};
 use calve_protocol::launch::Transports;
 use calve_protocol::manifest::{Defaults, Manifest};
@@ -16,7 +15,7 @@ use super::shares;
 use crate::command::ImageCommand;
 use crate::error::{During, from_image, from_registry};
 use crate::source::Source;
-use crate::{Builder, Error, Home, Phase, Progress, Pull, Result};
+use crate::{Builder, Error, Home, Progress, Pull, Result};
 
 /// The open files of a boot, and what was learnt about them.
 pub(super) struct Boot {
@@ -77,15 +76,7 @@ impl Boot {
         }
         boot.initramfs = Some(open("initramfs", &initramfs.path)?);
 
-        let mut report = |phase, done_bytes, total_bytes| {
-            let phase = match phase {
-                calve_image::Phase::Wait => Phase::Waiting,
-                calve_image::Phase::Download => Phase::Downloading,
-                calve_image::Phase::Unpack => Phase::Unpacking,
-                calve_image::Phase::Store => Phase::Storing,
-            };
-            progress(Progress { phase, done_bytes, total_bytes });
-        };
+        let mut report = |phase, done, total| progress(Progress::of_image(phase, done, total));
         let mut options = calve_image::Options::default();
         options.pull = match builder.pull {
             Pull::Always => calve_image::Pull::Always,
@@ -139,24 +130,6 @@ impl Boot {
             stop_signal: crate::signal::parse(&config.stop_signal),
             default_args: config.cmd.iter().map(OsString::from).collect(),
         };
-    }
-}
-
-impl Home {
-    /// The kernel that a sandbox boots unless it is given one: calve's small one, or else the host's.
-    pub fn default_kernel(&self) -> Result<PathBuf> {
-        let caches = [Some(self.cache.clone()), user_cache()].into_iter().flatten();
-        let release = rustix::system::uname().release().to_string_lossy().into_owned();
-        let host = [format!("/boot/vmlinuz-{release}"), format!("/lib/modules/{release}/vmlinuz")];
-        let mut candidates =
-            caches.map(|cache| cache.join("kernels/small/bzImage")).chain(host.map(PathBuf::from));
-        candidates.find(|path| File::open(path).is_ok()).ok_or_else(|| {
-            Error::Config(format!(
-                "there is no kernel to boot: calve's small one is not built, and \
-                 /boot/vmlinuz-{release} cannot be read. Give one with --kernel, such as your \
-                 distribution's, or build the small one with tools/kernel/build in calve's source"
-            ))
-        })
     }
 }
 

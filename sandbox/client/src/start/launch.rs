@@ -131,20 +131,20 @@ impl Plan<'_> {
         let random_state =
             if builder.keeps_random_state { RandomState::Kept } else { RandomState::Fresh };
         let is_clone = matches!(self.files, Files::Restore(_));
-        // A clone has its parent's mounts.
-        let shares = if is_clone { &[] } else { &self.manifest.shares[..] };
+        let shares = &self.manifest.shares;
         let agent = connection.agent_at(Directory::STARTING_AGENT);
         let attempt = || {
             // A clone's processes run as soon as it has its identity.
-            if is_clone {
+            if let Files::Restore(restore) = &self.files {
+                shares::mount_all(&agent, shares, Some(restore.new_shares.into()), deadline)?;
                 self.secrets.set_up_guest(&agent, &self.manifest, deadline)?;
             }
             let identified = match builder.resumes && is_clone {
                 true => agent.resume(identity, random_state, deadline)?,
                 false => agent.identify_with(identity, random_state, deadline)?,
             };
-            shares::mount_all(&agent, shares, deadline)?;
             if !is_clone {
+                shares::mount_all(&agent, shares, None, deadline)?;
                 self.secrets.set_up_guest(&agent, &self.manifest, deadline)?;
             }
             Ok(identified)
@@ -208,6 +208,9 @@ impl Plan<'_> {
                 let own = if builder.shows_console { "calve.agent" } else { "quiet calve.agent" };
                 let mut command_line = vec![calve_arch::DEFAULT_COMMAND_LINE, own];
                 command_line.extend(boot.is_linux.then_some(SHORT_PAGE_LISTS));
+                // Linux logs an error if it looks for a PCI bus and finds none.
+                let lacks_pci = boot.is_linux && !boot.transports.uses_pci;
+                command_line.extend(lacks_pci.then_some("pci=off"));
                 command_line.extend(builder.kernel_arguments.iter().map(String::as_str));
                 VmSource::Boot(Box::new(BootSpec {
                     kernel: boot.kernel.clone(),
@@ -217,7 +220,7 @@ impl Plan<'_> {
                     command_line: command_line.join(" "),
                     cpu: CpuConfig { baseline: builder.cpu, ..CpuConfig::default() },
                     transports: boot.transports,
-                    has_balloon: boot.is_linux,
+                    is_linux: boot.is_linux,
                 }))
             }
             Files::Restore(restore) => VmSource::Restore(restore.clone()),

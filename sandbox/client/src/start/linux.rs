@@ -7,7 +7,7 @@ use calve_image::{CORE_OPTIONS, Cache, CachedInitramfs, ExtraFile};
 use calve_protocol::launch::Transports;
 use calve_protocol::manifest::{Manifest, NetworkKind, Share};
 
-use super::host_tools;
+use super::{host_tools, shares};
 use crate::error::from_image;
 use crate::{Error, Result};
 
@@ -28,9 +28,7 @@ impl Linux<'_> {
         let has_shares = !manifest.shares.is_empty();
         let (files, tools) =
             if manifest.has_disk { Default::default() } else { host_tools::view() };
-        let shares_any = has_shares || !tools.is_empty();
-        let mut initramfs =
-            self.initramfs(&files, if shares_any { VIRTIO_FS_MODULES } else { &[] })?;
+        let mut initramfs = self.initramfs(&files, VIRTIO_FS_MODULES)?;
         let lacking = initramfs.modules.lacking.clone();
         let lacks = |option: &str| lacking.iter().any(|it| it == option);
         let has_virtio_fs = initramfs.modules.release.is_some() && !lacks("VIRTIO_FS");
@@ -56,6 +54,8 @@ impl Linux<'_> {
             return Err(self.missing_options_error(&missing, has_shares));
         }
 
+        let can_add = has_virtio_fs && !transports.uses_pci;
+        manifest.spare_shares = if can_add { shares::spare_for(manifest.shares.len()) } else { 0 };
         match busybox {
             Some(files) => initramfs = self.initramfs(&files, &[])?,
             None => manifest.shares = [tools, std::mem::take(&mut manifest.shares)].concat(),

@@ -182,7 +182,7 @@ fn origin(builder: &Builder) -> Option<Origin> {
 fn plan_clone(snapshot: OpenSnapshot, builder: &Builder, home: &Home) -> Result<(Manifest, Files)> {
     let OpenSnapshot { mut manifest, fds, id, streamed_from } = snapshot;
     let is_trusted = matches!(builder.source, Source::Fork(_));
-    shares::for_clone(&mut manifest, &builder.shares, is_trusted)?;
+    let new_shares = shares::for_clone(&mut manifest, &builder.shares, is_trusted)?;
     let Builder { vcpus, memory_mib, kernel, modules, kernel_arguments, .. } = builder;
     if vcpus.is_some()
         || builder.cpu.is_some()
@@ -206,6 +206,7 @@ fn plan_clone(snapshot: OpenSnapshot, builder: &Builder, home: &Home) -> Result<
     let restore = RestoreSpec {
         snapshot: fds,
         working_sets,
+        new_shares,
         is_pooled: false,
         is_saved_state: false,
         streamed_from,

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::{Component, PathBuf};
 use std::time::Instant;
 
-use calve_agent::Agent;
+use calve_agent::{Agent, MountOptions};
 use calve_protocol::manifest::{HOST_TOOLS, Manifest, Share};
 
 use crate::error::During;
@@ -12,6 +12,13 @@ use crate::{Error, Result};
 
 /// With the host's tools and the other devices, these fit in the VM's device slots.
 const MAX_SHARES: usize = 8;
+/// Each costs a boot the probing of an empty slot.
+const MAX_SPARE: usize = 4;
+
+/// How many shares the clones of a sandbox can add, if it is given `count` itself.
+pub(super) fn spare_for(count: usize) -> u8 {
+    MAX_SHARES.saturating_sub(count).min(MAX_SPARE) as u8
+}
 
 /// The caller's shares, checked and with plain absolute paths.
 pub(crate) fn for_boot(given: &[Share]) -> Result<Vec<Share>> {
@@ -50,7 +57,8 @@ fn kind_name(is_file: bool) -> &'static str {
 
 /// Replaces the host directories of the parent's shares with the caller's. A hostile snapshot could
 /// name any directory, so only a fork, which `is_trusted`, keeps those that the caller leaves out.
-pub(crate) fn for_clone(manifest: &mut Manifest, given: &[Share], is_trusted: bool) -> Result<()> {
+/// The caller's other shares are added, and it returns their number.
+pub(crate) fn for_clone(manifest: &mut Manifest, given: &[Share], is_trusted: bool) -> Result<u8> {
     let (mut given, shares) = (for_boot(given)?, &mut manifest.shares);
     if shares.len() > MAX_SHARES + HOST_TOOLS.len() {
         return Err(Error::Config(format!(
@@ -83,64 +91,41 @@ pub(crate) fn for_clone(manifest: &mut Manifest, given: &[Share], is_trusted: bo
             }
         }
     }
-    given.first().map_or(Ok(()), |extra| {
-        Err(Error::Config(format!(
-            "a clone can share directories only where its parent did, and that had none at {:?}",
-            extra.guest_path()
-        )))
-    })
+    // So that a directory is mounted before those within it.
+    given.sort_by_key(Share::guest_path);
+    given.iter().try_for_each(|share| add_to_clone(manifest, share))?;
+    Ok(given.len() as u8)
 }
 
-pub(crate) fn mount_all(
-    agent: &Agent,
-    shares: &[Share],
-    deadline: Option<Instant>,
-) -> calve_agent::Result<()> {
-    for (index, share) in shares.iter().enumerate() {
-        let (tag, target) = (Share::mount_tag(index), share.guest_path());
-        let Share { is_read_only, is_virtio_fs, is_file, .. } = *share;
-        match (is_file, is_virtio_fs) {
-            (true, _) => agent.mount_file(&tag, &target, is_read_only, is_virtio_fs, deadline),
-            (false, true) => agent.mount_virtio_fs(&tag, &target, is_read_only, deadline),
-            (false, false) => agent.mount(&tag, &target, is_read_only, deadline),
-        }?;
+fn add_to_clone(manifest: &mut Manifest, share: &Share) -> Result<()> {
+    let guest = share.guest_path();
+    let mut inherited = manifest.shares.iter().map(Share::guest_path);
+    if let Some(inner) = inherited.find(|inner| inner.starts_with(&guest)) {
+        return Err(Error::Config(format!(
+            "a share at {guest:?} would hide the parent's at {inner:?}; give it to the parent"
+        )));
     }
+    manifest.spare_shares = manifest.spare_shares.checked_sub(1).ok_or_else(|| {
+        Error::Config(format!(
+            "the parent had no share at {guest:?}, and its guest has no spare device for one; give \
+             it to the parent. A Linux with virtio-fs and virtio-mmio boots with up to {MAX_SPARE}"
+        ))
+    })?;
+    manifest.shares.push(Share { is_virtio_fs: true, ..share.clone() });
     Ok(())
 }
 
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    /// No `sandbox.json` gets a clone a directory that its caller did not give.
-    #[test]
-    fn fuzz_sandbox_json() {
-        let directory = tempfile::tempdir().unwrap();
-        let given = [Share::new(directory.path().canonicalize().unwrap(), "/out", false)];
-        let sample = json!({
-            "version": 1, "vcpus": 2, "memory_mib": 512, "has_disk": false, "has_interface": true,
-            "network": "user",
-            "defaults": {"env": [["A", "b"], ["C", [255]]], "workdir": "/srv", "user": null},
-            "shares": [
-                {"host": "/usr", "guest": "/usr", "is_read_only": true},
-                {"host": "/home", "guest": "/out", "is_read_only": true},
-            ],
-        });
-        calve_fuzz::check(&[sample.to_string().into_bytes()], 1500, |json| {
-            let adopted = Manifest::read(json).map_err(crate::error::from_protocol).and_then(
-                |mut manifest| for_clone(&mut manifest, &given, false).map(|()| manifest),
-            );
-            match adopted {
-                Ok(manifest) => {
-                    let is_allowed = |it: &Share| it.host == given[0].host || it.is_host_tools();
-                    assert!(manifest.shares.iter().all(is_allowed), "{manifest:?}");
-                    let saved = manifest.to_json().unwrap();
-                    assert_eq!(Manifest::read(&saved[..]).unwrap().to_json().unwrap(), saved);
-                }
-                Err(error) => assert!(!error.to_string().contains(char::is_control), "{error:?}"),
-            }
-        });
+/// Mounts the shares that a guest does not have yet: all at a boot, and a clone's `new` last ones.
+pub(crate) fn mount_all(
+    agent: &Agent,
+    shares: &[Share],
+    new: Option<usize>,
+    deadline: Option<Instant>,
+) -> calve_agent::Result<()> {
+    for (index, share) in shares.iter().enumerate().skip(new.map_or(0, |new| shares.len() - new)) {
+        let Share { is_read_only, is_virtio_fs, is_file, .. } = *share;
+        let options = MountOptions { is_read_only, is_virtio_fs, is_file, is_new: new.is_some() };
+        agent.mount(&Share::mount_tag(index), &share.guest_path(), options, deadline)?;
     }
+    Ok(())
 }

@@ -80,6 +80,7 @@ impl Successor {
                 let restore = RestoreSpec {
                     snapshot: SnapshotFds { disk, state: top, memory },
                     working_sets: WorkingSetSpec { prefetches: true, cache, job },
+                    new_shares: 0,
                     is_pooled: false,
                     is_saved_state: true,
                     streamed_from: None,

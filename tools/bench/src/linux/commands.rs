@@ -46,8 +46,6 @@ impl Rows<'_> {
         self.bake(&home, Worker::Plain)?;
         self.fork_rows(&home)?;
         home.run(&["rm", PARENT])?;
-        // The parent has filled this home's cache of root disks.
-        self.run_rows(&home)?;
 
         self.clone_rows(Job::Ping)?;
         let after_large = self.clone_rows(Job::Large)?;
@@ -72,15 +70,6 @@ impl Rows<'_> {
         let (kernel, disk) = (self.setup.bzimage(), self.setup.disk());
         let run = ["run", "--kernel", text(&kernel)?, "--rootfs", text(&disk)?];
         home.time(&[&run, arguments].concat())
-    }
-
-    fn run_rows(&mut self, home: &Home) -> Result<()> {
-        for _ in 0..self.setup.slow_rounds() {
-            let (output, millis) = self.boot(home, &["--", "echo", "booted"])?;
-            ensure!(output == "booted\n", "`echo` printed {output:?}");
-            self.add_time("run: boot to a command", millis);
-        }
-        Ok(())
     }
 
     /// Starts the parent, saves it, and takes its own times for the jobs.

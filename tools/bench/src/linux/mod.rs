@@ -1,6 +1,7 @@
 //! The rows on real Linux. `tools/bench/linux` builds the guest, and runs this where Linux boots.
 
 mod api;
+mod boot;
 mod build;
 mod commands;
 mod group;
@@ -49,6 +50,9 @@ pub(crate) struct Options {
     /// Another calve, to compare the small job's clones and the network with
     #[arg(long, value_name = "PATH")]
     baseline: Option<PathBuf>,
+    /// Another kernel's directory, to compare with in the group `boot`, on any --baseline
+    #[arg(long, value_name = "DIR")]
+    baseline_kernel: Option<PathBuf>,
     /// Samples for each row; slow rows take a third as many [default: 15, or in the lab 3]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
@@ -76,6 +80,8 @@ enum Group {
     Network,
     /// Forks of a group of 3 sandboxes in mid-traffic
     Groups,
+    /// A boot, up to its command's exit
+    Boot,
     /// A build of a Dockerfile, and its rebuild
     Build,
 }
@@ -85,6 +91,7 @@ impl Group {
     fn names(self) -> (&'static str, &'static str) {
         match self {
             Self::Api => ("api", "Through the API, from spawn to the answer"),
+            Self::Boot => ("boot", "A boot, from spawn to exit"),
             Self::Build => ("build", "A Dockerfile that adds Python and NumPy, and runs them"),
             Self::Commands => ("commands", "Whole commands, from spawn to exit"),
             Self::Groups => ("groups", "A group of 3 guests of 512 MiB, forked in mid-traffic"),
@@ -141,6 +148,16 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                 let mut columns = vec![(calve.name, life::measure_calve(&calve, &setup)?)];
                 if let Some(peer) = &firecracker {
                     columns.push((peer.name, life::measure_firecracker(peer, &setup)?));
+                }
+                columns
+            }
+            Group::Boot => {
+                let mut columns =
+                    vec![(calve.name, boot::measure(&calve, &setup, &setup.bzimage())?)];
+                if let Some(kernel) = &options.baseline_kernel {
+                    let kernel = setup.copy_baseline_kernel(kernel)?;
+                    let program = baseline.as_ref().unwrap_or(&calve);
+                    columns.push(("baseline", boot::measure(program, &setup, &kernel)?));
                 }
                 columns
             }

@@ -39,6 +39,12 @@ impl Setup {
         self.path("kernel/bzImage")
     }
 
+    /// Returns the path of the copy's bzImage.
+    pub(super) fn copy_baseline_kernel(&self, directory: &Path) -> Result<PathBuf> {
+        copy(directory, &self.path("baseline-kernel"))?;
+        Ok(self.path("baseline-kernel/bzImage"))
+    }
+
     pub(super) fn disk(&self) -> PathBuf {
         self.path("root.ext4")
     }

@@ -2,7 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use calve_snapshot::memory::Image;
 use calve_snapshot::{Destination, FilesInUse, LoosePaths, Role};
 use calve_vm::{Snapshot, Source, VmConfig};
 use serde::Deserialize;
@@ -141,8 +140,8 @@ impl Vmm {
                 let (paths, state, memory) =
                     LoosePaths::open(&real_state_path, &real_path(memory_path))
                         .map_err(Fault::of)?;
-                files.add("the memory file that was loaded", &memory, Role::Memory)?;
-                let snapshot = Snapshot::from_image(&state, Image::flat(memory));
+                files.add("the memory file that was loaded", &memory.files()[0], Role::Memory)?;
+                let snapshot = Snapshot::from_image(&state, memory);
                 (paths, state, snapshot)
             }
             MemoryBackendType::Uffd => {

@@ -9,6 +9,7 @@ use calve_sandbox::Home;
 use calve_vm::Host;
 
 use super::try_jail::JailKind;
+use crate::process::OWN_PROGRAM;
 use crate::status;
 
 enum Finding {
@@ -21,7 +22,22 @@ enum Finding {
 
 use Finding::{Fatal, Good, Limited};
 
-pub(super) fn run() -> Result<u8> {
+const APPARMOR_PROFILE: &str = include_str!("../../apparmor/calve");
+const APPARMOR_PROGRAMS: &str = "/usr/{,local/}bin/calve";
+
+/// Check whether this host can run calve, and say how to fix what is missing
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// Print the AppArmor profile that lets this copy of calve build jails on Ubuntu
+    #[arg(long)]
+    apparmor_profile: bool,
+}
+
+pub(super) fn run(args: &Args) -> Result<u8> {
+    if args.apparmor_profile {
+        write!(io::stdout(), "{}", apparmor_profile(&std::env::current_exe()?))?;
+        return Ok(status::SUCCESS);
+    }
     let linux = Linux { root: Path::new("/") };
     let mut findings = match Host::open() {
         Ok(_) => vec![("KVM", Good("/dev/kvm is usable".into())), ("backend", backend())],
@@ -47,6 +63,17 @@ pub(super) fn run() -> Result<u8> {
     Ok(if has_failed { status::FAILURE } else { status::SUCCESS })
 }
 
+/// AppArmor takes a pattern, in which a byte can be written in octal.
+fn apparmor_profile(program: &Path) -> String {
+    let escape = |&byte: &u8| match byte {
+        b'/' | b'.' | b'-' | b'_' => char::from(byte).to_string(),
+        _ if byte.is_ascii_alphanumeric() => char::from(byte).to_string(),
+        _ => format!("\\{byte:03o}"),
+    };
+    let pattern: String = program.as_os_str().as_encoded_bytes().iter().map(escape).collect();
+    APPARMOR_PROFILE.replace(APPARMOR_PROGRAMS, &pattern)
+}
+
 fn backend() -> Finding {
     if calve_arch::is_pvm() {
         return Limited(
@@ -59,7 +86,7 @@ fn backend() -> Finding {
 }
 
 fn guest_kernel() -> Finding {
-    match Home::from_env().and_then(|home| home.default_kernel()) {
+    match Home::from_env().and_then(|home| home.program(OWN_PROGRAM).default_kernel()) {
         Ok(path) => Good(format!("guests boot {path:?}")),
         Err(error) => Fatal(error.to_string()),
     }
@@ -107,9 +134,8 @@ impl Linux<'_> {
 
     fn jail_remedy(self) -> &'static str {
         if self.read("proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1" {
-            "AppArmor restricts user namespaces. Put calve in /usr/local/bin, copy its profile \
-             (share/apparmor/calve in the release, resources/apparmor/calve in the source) to \
-             /etc/apparmor.d, and run `sudo apparmor_parser -r /etc/apparmor.d/calve`."
+            "AppArmor restricts user namespaces. Run `calve doctor --apparmor-profile | sudo tee \
+             /etc/apparmor.d/calve`, and then `sudo apparmor_parser -r /etc/apparmor.d/calve`."
         } else {
             "Run as root, with CAP_SYS_ADMIN in a container; or allow user namespaces, with the \
              sysctl user.max_user_namespaces > 0."
@@ -181,5 +207,7 @@ mod tests {
         let sysctl = "proc/sys/kernel/apparmor_restrict_unprivileged_userns";
         let remedy = |value| with_files(&[(sysctl, value)], |linux| linux.jail_remedy());
         assert!(remedy("1").contains("apparmor_parser") && !remedy("0").contains("AppArmor"));
+        let profile = apparmor_profile("/my env/*/calve".as_ref());
+        assert!(profile.contains(r"profile calve /my\040env/\052/calve flags="), "{profile}");
     }
 }

@@ -23,6 +23,7 @@ mod images;
 mod inspect;
 mod inspect_group;
 mod inspect_sandbox;
+mod kernel;
 mod logs;
 mod manuals;
 mod pool;
@@ -110,8 +111,9 @@ enum Command {
     #[command(subcommand)]
     Disk(disk::Command),
     Demo(demo::Args),
-    /// Check that this host can run calve, and say how to fix what is missing
-    Doctor,
+    Doctor(doctor::Args),
+    #[command(subcommand)]
+    Kernel(kernel::Command),
     /// Print a completion script for a shell
     #[command(
         after_help = "Example:\n  calve completions bash >~/.local/share/bash-completion/completions/calve"
@@ -197,7 +199,8 @@ pub(crate) fn run() -> u8 {
         Command::Attend(args) => attend::run(&args),
         Command::Disk(command) => disk::run(command),
         Command::Demo(args) => demo::run(&args),
-        Command::Doctor => doctor::run(),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Kernel(command) => kernel::run(&command),
         Command::Completions { shell } => manuals::completions(&parser(), shell),
         Command::ManPages { directory } => manuals::man_pages(parser(), &directory),
         Command::TryJail(args) => try_jail::run(&args),

@@ -53,7 +53,7 @@ pub(crate) struct Args {
     /// When to ask the image's registry [default: missing]
     #[arg(long, help_heading = help::BOOT, value_name = "WHEN", requires = "image")]
     pub(crate) pull: Option<PullWhen>,
-    /// A bzImage or ELF kernel [default: calve's small kernel if built, or else the host's]
+    /// A bzImage or ELF kernel [default: what `calve kernel path` prints]
     #[arg(long, help_heading = help::BOOT, value_name = "FILE")]
     pub(crate) kernel: Option<PathBuf>,
     /// The kernel's modules [default: in its build tree, beside it, or else the host's]
