@@ -40,6 +40,7 @@ mod power;
 mod publishing;
 mod run;
 mod sandboxes;
+mod serve;
 mod state_file;
 mod stores;
 mod time;

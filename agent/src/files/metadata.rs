@@ -55,10 +55,17 @@ impl Files {
 
     /// The entries down to `depth` levels, by name, each directory before its own.
     pub fn list(&self, path: &Path, depth: u32) -> Result<Vec<Metadata>> {
+        self.list_up_to(path, depth, MAX_ENTRIES)
+    }
+
+    /// The same with a lower limit on their number, and in proportion on their size.
+    pub fn list_up_to(&self, path: &Path, depth: u32, limit: usize) -> Result<Vec<Metadata>> {
+        let limit = limit.min(MAX_ENTRIES);
+        let max_bytes = (MAX_LISTING_BYTES * limit / MAX_ENTRIES).max(1 << 20);
         let request = self.request(kind::LIST, path).u32(depth);
         let mut connection = self.connector.open(request, next_deadline())?;
         let (mut entries, mut bytes) = (Vec::new(), 0);
-        while entries.len() <= MAX_ENTRIES && bytes <= MAX_LISTING_BYTES {
+        while entries.len() <= limit && bytes <= max_bytes {
             match connection.receive(next_deadline())? {
                 (kind::METADATA, fields) => {
                     bytes += fields.0.len();
@@ -68,8 +75,8 @@ impl Files {
                 (other, fields) => return Err(refusal(other, fields)),
             }
         }
-        let mib = MAX_LISTING_BYTES >> 20;
-        let problem = format!("the listing has more than {MAX_ENTRIES} entries or {mib} MiB");
+        let mib = max_bytes >> 20;
+        let problem = format!("the listing has more than {limit} entries or {mib} MiB");
         Err(Error::host(
             format!("list {path:?}"),
             io::Error::new(ErrorKind::QuotaExceeded, problem),

@@ -77,7 +77,10 @@ fn parse(request: &[u8]) -> core::result::Result<Request, Truncated> {
             hostname.push(fields.bytes()?);
             Request::Identify(Identity { hostname, entropy })
         }
-        kind::EXEC => {
+        kind::EXEC | kind::START => {
+            if operation == kind::START {
+                let _tag = fields.bytes()?;
+            }
             let mut line = Text::new();
             for index in 0..fields.u32()? {
                 line.push(if index == 0 { b"" } else { b" " });

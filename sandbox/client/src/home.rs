@@ -40,6 +40,11 @@ impl Home {
         Self { program: Some(path.as_ref().into()), ..self }
     }
 
+    /// The directory that holds its sandboxes. Its layout may change in any release.
+    pub fn directory(&self) -> &Path {
+        &self.state
+    }
+
     pub(crate) fn find_program(&self) -> PathBuf {
         if let Some(program) = &self.program {
             return program.clone();

@@ -36,6 +36,7 @@ mod child;
 mod command;
 mod connection;
 mod copy;
+mod defaults;
 mod error;
 mod events;
 mod files;
@@ -67,6 +68,7 @@ pub use caches::{CacheEntry, CacheKind};
 pub use calve_vm::{CpuFeatures, Exit, ParseCpuFeaturesError};
 pub use child::{Child, ChildStdin, Controller};
 pub use command::Command;
+pub use defaults::CommandDefaults;
 pub use error::{Error, Result, StopReason};
 pub use events::{ProcessEvent, ProcessEvents, ProcessExit};
 pub use files::{

@@ -55,6 +55,10 @@ pub struct GuestUsage {
     pub disk_available_bytes: u64,
     /// How many processes it has killed for lack of memory, if its kernel counts them.
     pub oom_kills: Option<u64>,
+    /// Its page cache, with the files of any tmpfs.
+    pub memory_cached_bytes: u64,
+    /// How much of its root file system is in use.
+    pub disk_used_bytes: u64,
 }
 
 impl Sandbox {
@@ -87,6 +91,8 @@ impl Sandbox {
             disk_total_bytes: usage.disk_total,
             disk_available_bytes: usage.disk_available,
             oom_kills: usage.oom_kills,
+            memory_cached_bytes: usage.memory_cached,
+            disk_used_bytes: usage.disk_used,
         })
     }
 

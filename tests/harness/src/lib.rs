@@ -22,6 +22,7 @@
 mod api;
 pub mod cgroup;
 mod devices;
+pub mod e2b;
 mod http;
 mod jail;
 mod namespace;

@@ -9,6 +9,7 @@ use calve_tests::manual::blocks;
 use calve_tests::prelude::*;
 
 const PYTEST: &str = "python/tests runs it";
+const SDKS: &str = "tests/e2b runs it";
 const PEER: &str = "it needs Firecracker";
 const LAB: &str = "the tests themselves run in the lab, which cannot start another";
 
@@ -25,9 +26,12 @@ const UNCLAIMED: &[(&str, &str)] = &[
     ("guides/agents.md#let-it-rest", PYTEST),
     ("guides/agents.md#serve-many-agents", PYTEST),
     ("guides/batches.md#run-a-batch-from-python", PYTEST),
+    ("guides/e2b.md#make-a-template", "it needs a registry and the package indexes"),
+    ("guides/e2b.md#run-code", SDKS),
     ("guides/groups.md#from-python-and-rust", PYTEST),
     ("guides/kernels.md#give-each-test-a-fresh-guest", "tools/check builds that example and runs it"),
     ("guides/lab.md#run-a-command-in-the-lab", LAB),
+    ("guides/mcp.md#connect-a-client", SDKS),
     ("guides/ports.md#connect-from-a-program", PYTEST),
     ("guides/python.md", "it needs the package index"),
     ("guides/python.md#sandboxes", PYTEST),
@@ -47,7 +51,7 @@ fn every_block_is_run_by_a_test_or_has_a_reason_and_every_claim_has_a_block() ->
     let mut grep = Command::new("grep");
     grep.current_dir(env!("CARGO_MANIFEST_DIR"));
     grep.args(["--exclude=claims.rs", "--exclude=links.rs"]);
-    grep.args(["-rhoE", r#""[A-Za-z/-]+\.md([#:][^" ]+)?""#]);
+    grep.args(["-rhoE", r#""[A-Za-z0-9/-]+\.md([#:][^" ]+)?""#]);
     let found = grep.args(["probe", "linux"]).exits_with(0)?.stdout;
     let mut claims: BTreeSet<_> = found.lines().map(|key| key.trim_matches('"').into()).collect();
     for (key, reason) in UNCLAIMED {

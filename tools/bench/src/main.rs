@@ -16,6 +16,7 @@ mod net;
 mod report;
 mod sandbox;
 mod scale;
+mod serve;
 mod stream;
 mod subject;
 mod vsock;
@@ -56,7 +57,7 @@ struct Options {
     /// How many jailed clones start at once
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(2..))]
     clones: u32,
-    /// How many are alive at once in the groups `thousand` and `listing`
+    /// How many are alive at once in the groups `thousand`, `listing` and `serve`
     #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(2..))]
     crowd: u32,
     /// Also draw how many times better than the peer calve is, as SVG
@@ -105,6 +106,8 @@ enum Group {
     Listing,
     /// `build` with a context of 20,000 files and of 200,000; calve only
     Context,
+    /// `calve serve` beside the library, and with 1,000 sandboxes and 100 clients; calve only
+    Serve,
     /// Clones of 1 GiB of random RAM in SeaweedFS, from an empty cache; calve only, needs root
     Stream,
 }
@@ -160,6 +163,7 @@ impl Group {
             Self::Thousand => scale::many_clones(&mut subjects[0], options.crowd),
             Self::Listing => listing::measure(&mut subjects[0], options.crowd, slow_rounds),
             Self::Context => context::measure(&mut subjects[0], slow_rounds.min(3)),
+            Self::Serve => serve::measure(&mut subjects[0], rounds, options.crowd),
             Self::Stream => stream::measure(&mut subjects[0], slow_rounds),
         }
     }

@@ -16,7 +16,7 @@ pub(crate) const LIMITS: &str = "Limits and labels";
 pub(crate) const DEBUGGING: &str = "Debugging";
 
 /// Every subcommand that is not hidden, under its heading.
-const GROUPS: [(&str, &[&str]); 6] = [
+const GROUPS: [(&str, &[&str]); 7] = [
     (
         "Sandbox commands",
         &[
@@ -30,6 +30,7 @@ const GROUPS: [(&str, &[&str]); 6] = [
         "Snapshot and clone commands",
         &["snapshot", "clone", "fork", "pool", "record", "push", "pull", "store"],
     ),
+    ("Server commands", &["serve", "mcp"]),
     ("File commands", &["inspect", "verify", "flatten", "dump", "disk"]),
     ("Host commands", &["doctor", "kernel", "df", "prune", "demo", "cpu", "completions"]),
 ];

@@ -43,6 +43,7 @@ fn includes_its_cause(error: &(dyn std::error::Error + 'static)) -> bool {
         || error.is::<calve_jailer::Error>()
         || error.is::<calve_protocol::Error>()
         || error.is::<calve_sandbox::Error>()
+        || error.is::<calve_server::Error>()
         || error.is::<calve_snapshot::Error>()
         || error.is::<calve_store::Error>()
         || error.is::<calve_vm::Error>()

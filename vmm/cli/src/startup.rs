@@ -57,7 +57,7 @@ impl log::Log for Logger {
     fn log(&self, record: &log::Record<'_>) {
         match record.level() {
             _ if !self.enabled(record.metadata()) => {}
-            _ if calve_api::logger::take(record) => {}
+            _ if calve_api::logger::take(record) || calve_server::logging::take(record) => {}
             log::Level::Trace => {
                 report(format_args!("{:6} µs  {}", STARTED.elapsed().as_micros(), record.args()))
             }

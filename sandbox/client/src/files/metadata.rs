@@ -69,8 +69,19 @@ impl Files<'_> {
     /// levels: 1 for the directory alone. It follows no symlink among them, and fails past
     /// 1,000,000 entries.
     pub fn list(&self, path: impl AsRef<Path>, depth: u32) -> Result<Vec<Metadata>> {
+        self.list_up_to(path, depth, usize::MAX)
+    }
+
+    /// The same, but it fails past `limit` entries, so that a guest cannot make it collect much. The
+    /// error is then [`Error::Io`](crate::Error::Io), with a cause of the kind `QuotaExceeded`.
+    pub fn list_up_to(
+        &self,
+        path: impl AsRef<Path>,
+        depth: u32,
+        limit: usize,
+    ) -> Result<Vec<Metadata>> {
         let path = self.absolute(path);
-        let entries = self.call(|files| files.list(&path, depth))?;
+        let entries = self.call(|files| files.list_up_to(&path, depth, limit))?;
         let top: PathBuf = path.components().collect();
         Ok(entries.into_iter().map(|entry| Metadata::of(top.join(&entry.path), entry)).collect())
     }

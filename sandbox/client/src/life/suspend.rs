@@ -69,6 +69,22 @@ impl Sandbox {
         self.start_attendant()
     }
 
+    /// Makes commands, files, connections and updates through this handle fail with
+    /// [`Error::Suspended`], where they would [resume](Self::resume) the sandbox.
+    #[must_use]
+    pub fn without_waking(mut self) -> Self {
+        let (home, directory) = (self.home.clone(), self.connection.directory.clone());
+        let name = self.name().to_owned();
+        self.connection.waker = Some(Waker::new(move || {
+            let transition = Transition::begin(&home, &directory, &name)?;
+            match transition.record.info.is_suspended {
+                true => Err(Error::Suspended(name.clone())),
+                false => Ok(transition.states),
+            }
+        }));
+        self
+    }
+
     pub(super) fn transition(&self) -> Result<Transition<'_>> {
         Transition::begin(&self.home, &self.connection.directory, self.name())
     }

@@ -32,7 +32,7 @@ impl Home {
         self.directory.path()
     }
 
-    fn command(&self, arguments: &[&str]) -> Command {
+    pub(super) fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(&self.program.path);
         command.current_dir(&self.program.directory).env("CALVE_HOME", self.directory.path());
         command.args(arguments).stdin(Stdio::null());

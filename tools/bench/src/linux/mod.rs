@@ -10,6 +10,7 @@ mod job;
 mod life;
 mod memory;
 mod network;
+mod serve;
 mod setup;
 mod store;
 mod vmm;
@@ -84,6 +85,8 @@ enum Group {
     Boot,
     /// A build of a Dockerfile, and its rebuild
     Build,
+    /// The memory of `calve serve` while 1 GiB passes through it, or a client stops reading
+    Serve,
 }
 
 impl Group {
@@ -100,6 +103,7 @@ impl Group {
                 ("memory", "The host's memory after a guest has used and freed 150 MiB")
             }
             Self::Network => ("network", "The user network, to a server on the same host"),
+            Self::Serve => ("serve", "The peak resident memory of `calve serve`"),
             Self::Store => ("store", "The first clone from a store, with a 1 GiB root disk"),
         }
     }
@@ -170,6 +174,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                 }
                 columns
             }
+            Group::Serve => vec![(calve.name, serve::measure(&calve, &setup)?)],
             Group::Store => vec![(calve.name, store::measure(&calve, &setup)?)],
         };
         let columns: Vec<_> = columns.iter().map(|(name, samples)| (*name, samples)).collect();

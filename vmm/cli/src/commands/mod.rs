@@ -26,6 +26,7 @@ mod inspect_sandbox;
 mod kernel;
 mod logs;
 mod manuals;
+mod mcp;
 mod pool;
 mod port;
 mod process;
@@ -40,6 +41,7 @@ mod rm;
 mod rmi;
 mod rollback;
 mod run;
+mod serve;
 mod serve_pages;
 mod serve_python;
 mod snapshot;
@@ -96,6 +98,8 @@ enum Command {
     Checkpoint(checkpoint::Args),
     Rollback(rollback::Args),
     Start(start::Args),
+    Serve(Box<serve::Args>),
+    Mcp(mcp::Args),
     Inspect(inspect::Args),
     Cpu(cpu::Args),
     Verify(verify::Args),
@@ -155,7 +159,7 @@ pub(crate) fn run() -> u8 {
             !args.argv.is_empty() || args.rootfs.is_some() || args.image.is_some()
         }
         Command::Clone(_) | Command::Fork(_) | Command::Record(_) | Command::Rm(_) => true,
-        Command::Build(_) => true,
+        Command::Build(_) | Command::Mcp(_) => true,
         _ => false,
     };
     let result = match command {
@@ -165,6 +169,8 @@ pub(crate) fn run() -> u8 {
         Command::Clone(args) => clone::run(&args),
         Command::Fork(args) => fork::run(&args),
         Command::Pool(args) => pool::run(&args),
+        Command::Serve(args) => serve::run(*args),
+        Command::Mcp(args) => mcp::run(args),
         Command::Inspect(args) => inspect::run(&args),
         Command::Cpu(args) => cpu::run(&args),
         Command::Verify(args) => verify::run(&args),
