@@ -9,8 +9,9 @@ use crate::error::{During, from_image};
 use crate::{Error, Home, Progress, Result};
 
 /// Where a wheel and a release's archive have it, seen from the directory of `calve`.
-const BUNDLED: &str = "share/calve/kernel/bzImage";
-const BUILT: &str = "kernels/small/bzImage";
+const BUNDLED: &str = "share/calve/kernel/vmlinux";
+/// A bzImage spends most of its boot on unpacking itself.
+const BUILT: [&str; 2] = ["kernels/small/vmlinux", "kernels/small/bzImage"];
 const DOWNLOADED: &str = "kernels/downloaded";
 
 impl Home {
@@ -19,7 +20,7 @@ impl Home {
     /// [`Self::install_kernel`], and the host's.
     pub fn default_kernel(&self) -> Result<PathBuf> {
         let caches = Vec::from_iter([Some(self.cache.clone()), user_cache()].into_iter().flatten());
-        let built = caches.iter().map(|cache| cache.join(BUILT));
+        let built = caches.iter().flat_map(|cache| BUILT.map(|path| cache.join(path)));
         let downloaded = caches.iter().filter_map(|cache| kernel_in(&cache.join(DOWNLOADED)));
         let release = rustix::system::uname().release().to_string_lossy().into_owned();
         let host = [format!("/boot/vmlinuz-{release}"), format!("/lib/modules/{release}/vmlinuz")];

@@ -30,7 +30,7 @@ fn the_wheel_alone_runs_the_readmes_first_example_for_a_user_without_rights() ->
         calve kernel path; ls venv/bin/calve-jailer; deactivate
         venv/bin/python -c 'import calve; print(calve.Sandbox.list())'"#
     ))?;
-    let kernel = user.scratch.path("venv/share/calve/kernel/bzImage");
+    let kernel = user.scratch.path("venv/share/calve/kernel/vmlinux");
     let (version, rest) = printed.split_once('\n').context("too few lines")?;
     assert!(version.starts_with("Python 3."), "{printed}");
     assert_eq!(rest, format!("{}\nvenv/bin/calve-jailer\n[]", kernel.display()));

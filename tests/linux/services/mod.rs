@@ -24,10 +24,13 @@ fn each_service_runs_on_the_default_kernel_and_answers_in_a_clone() -> Result<()
     workspace.scratch.directory("app")?;
     workspace.scratch.file("app/Dockerfile", include_str!("Dockerfile"))?;
     workspace.sh("cp $CALVE_TEST_SERVICES_ROOTFS app/root.tar; calve build --target base app")?;
+    // The lab shows a guest AVX and protection keys, which its kernel then cannot turn on.
+    let cpu = if calve_tests::needs::is_lab() { "--cpu x86-64-v2" } else { "" };
     let mut failures = String::new();
     for (name, memory, expected) in SERVICES {
         let answer = workspace.sh(&format!(
-            "calve build --target {name} --mem {memory} --snapshot snap --ready '/check ready' app >&2
+            "calve build --target {name} --mem {memory} {cpu} --snapshot snap \
+                --ready '/check ready' app >&2
             calve clone snap --name {name}-clone -- /check; rm -r snap"
         ));
         eprintln!("{name}: {answer:?}");

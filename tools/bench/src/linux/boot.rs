@@ -9,15 +9,19 @@ use super::home::Home;
 use super::setup::{Program, Setup};
 use crate::report::{Samples, Unit};
 
-pub(super) fn measure(program: &Program, setup: &Setup, kernel: &Path) -> Result<Samples> {
+/// `kernels` is the directory of one kernel's files.
+pub(super) fn measure(program: &Program, setup: &Setup, kernels: &Path) -> Result<Samples> {
     let (home, disk, mut samples) = (Home::new(program)?, setup.disk(), Samples::default());
-    let run = ["run", "--kernel", text(kernel)?, "--rootfs", text(&disk)?, "--", "echo", "booted"];
-    // This converts the disk.
-    home.run(&run)?;
-    for _ in 0..setup.rounds {
-        let (output, millis) = home.time(&run)?;
-        ensure!(output == "booted\n", "`echo` printed {output:?}");
-        samples.add("run: boot to a command", Unit::Millis, millis);
+    for name in ["bzImage", "vmlinux"] {
+        let kernel = kernels.join(name);
+        let run = ["run", "--kernel", text(&kernel)?, "--rootfs", text(&disk)?, "--", "echo", name];
+        // This converts the disk, and makes the initramfs.
+        home.run(&run)?;
+        for _ in 0..setup.rounds {
+            let (output, millis) = home.time(&run)?;
+            ensure!(output.trim_end() == name, "`echo` printed {output:?}");
+            samples.add(&format!("boot to a command, {name}"), Unit::Millis, millis);
+        }
     }
     Ok(samples)
 }

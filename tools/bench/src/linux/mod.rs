@@ -157,7 +157,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             }
             Group::Boot => {
                 let mut columns =
-                    vec![(calve.name, boot::measure(&calve, &setup, &setup.bzimage())?)];
+                    vec![(calve.name, boot::measure(&calve, &setup, &setup.kernels())?)];
                 if let Some(kernel) = &options.baseline_kernel {
                     let kernel = setup.copy_baseline_kernel(kernel)?;
                     let program = baseline.as_ref().unwrap_or(&calve);

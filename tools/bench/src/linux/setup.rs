@@ -29,20 +29,24 @@ impl Setup {
         self.rounds.div_ceil(3)
     }
 
-    /// What every VMM can boot.
+    /// What every VMM can boot, and `calve run` boots by default.
     pub(super) fn vmlinux(&self) -> PathBuf {
         self.path("kernel/vmlinux")
     }
 
-    /// What `calve run` boots by default.
+    /// What `tools/kernel/build` prints.
     pub(super) fn bzimage(&self) -> PathBuf {
         self.path("kernel/bzImage")
     }
 
-    /// Returns the path of the copy's bzImage.
+    pub(super) fn kernels(&self) -> PathBuf {
+        self.path("kernel")
+    }
+
+    /// Returns the directory of the copy.
     pub(super) fn copy_baseline_kernel(&self, directory: &Path) -> Result<PathBuf> {
         copy(directory, &self.path("baseline-kernel"))?;
-        Ok(self.path("baseline-kernel/bzImage"))
+        Ok(self.path("baseline-kernel"))
     }
 
     pub(super) fn disk(&self) -> PathBuf {
