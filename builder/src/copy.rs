@@ -66,7 +66,7 @@ impl Copier<'_> {
         let destination = self.copy.destination.as_bytes();
         let mut files = Vec::new();
         if found.is_directory() {
-            self.layer.directory(destination).during(|| copying(path, destination))?;
+            self.add_top(&found.header).during(|| copying(path, destination))?;
             files.extend(
                 below.iter().map(|(it, found)| (join(path, it), join(destination, it), found)),
             );
@@ -99,6 +99,16 @@ impl Copier<'_> {
             added.during(|| copying(&from, &to))?;
         }
         Ok(())
+    }
+
+    /// Makes the destination of a directory that has this header, unless it exists.
+    fn add_top(&mut self, own: &Header) -> io::Result<()> {
+        let (path, kind) = self.layer.resolve(self.copy.destination.as_bytes())?;
+        if kind.is_some() {
+            return self.layer.directory(&path).map(drop);
+        }
+        let new = Header::new(Kind::Directory, 0o755, self.layer.now);
+        self.add(&path, if self.copy.includes_top { own.clone() } else { new }, &mut io::empty())
     }
 
     /// Where a source that is not a directory goes.

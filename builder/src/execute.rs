@@ -23,6 +23,8 @@ pub(crate) struct Root {
     pub(crate) layers: Vec<Layer>,
     /// How many of them are those of the image that it started from.
     image_len: usize,
+    /// The key of its last RUN. One that changed no file must still invalidate the steps after it.
+    last_run: String,
     /// The first of them, if a step has had to look at its files.
     pub(crate) unpacked: Option<Unpacked>,
 }
@@ -36,6 +38,10 @@ impl Root {
         let unpacked = self.unpacked.insert(unpacked);
         unpacked.extend_to(&self.layers, &mut event::of_cache(report))?;
         Ok(unpacked)
+    }
+
+    fn key(&self, step: &impl serde::Serialize) -> Key {
+        Key::new(&self.layers, &(&self.last_run, step))
     }
 
     fn push(&mut self, layer: Layer) {
@@ -60,13 +66,16 @@ pub(crate) struct Executor<'a, 'r> {
 
 impl Executor<'_, '_> {
     pub(crate) fn add_stage(&mut self, stage: &Stage) -> Result<()> {
-        let (layers, image_len) = match &stage.base {
-            Base::Image(layers) => (layers.clone(), layers.len()),
+        let mut root = match &stage.base {
+            Base::Image(layers) => {
+                Root { layers: layers.clone(), image_len: layers.len(), ..Root::default() }
+            }
             Base::Stage(parent) => {
-                (self.done[*parent].layers.clone(), self.done[*parent].image_len)
+                let Root { layers, image_len, last_run, .. } = &self.done[*parent];
+                let (layers, last_run) = (layers.clone(), last_run.clone());
+                Root { layers, image_len: *image_len, last_run, unpacked: None }
             }
         };
-        let mut root = Root { layers, image_len, unpacked: None };
         // A sandbox, and how many of the layers its disk has.
         let mut vm = None;
         for (index, step) in stage.steps.iter().enumerate() {
@@ -90,7 +99,7 @@ impl Executor<'_, '_> {
     }
 
     fn workdir(&mut self, workdir: &Workdir, root: &mut Root, announce: &Announce) -> Result<()> {
-        let key = Key::new(&root.layers, workdir).finish();
+        let key = root.key(workdir).finish();
         let cached = self.recall(&key);
         announce(self.report, cached.is_some());
         let layer = match cached {
@@ -112,7 +121,7 @@ impl Executor<'_, '_> {
         let Self { cache, uses_cache, .. } = *self;
         let recall = |key: &str| uses_cache.then(|| cache.recall_step(key)).flatten();
         let [mut by_stamps, mut by_content] =
-            ["stamps", "content"].map(|kind| Key::new(&root.layers, &(kind, copy)));
+            ["stamps", "content"].map(|kind| root.key(&(kind, copy)));
         let mut selections = Vec::new();
         match copy.from {
             Some(stage) => by_stamps.add_layers(&self.done[stage].layers),
@@ -171,9 +180,10 @@ impl Executor<'_, '_> {
                 bound.push(self.copy(copy, &mut Root::default(), &|_, _| {})?);
             }
         }
-        let mut key = Key::new(&root.layers, run);
+        let mut key = root.key(run);
         key.add_layers(&bound);
         let key = key.finish();
+        root.last_run = key.clone();
         let cached = self.recall(&key);
         announce(self.report, cached.is_some());
         if let Some(layer) = cached {

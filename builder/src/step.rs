@@ -85,6 +85,8 @@ pub(crate) struct Copy {
     pub(crate) unpacks: bool,
     /// With `--link`, a file may take the place of a directory, and the reverse.
     pub(crate) replaces_any_kind: bool,
+    /// For a bind mount, a directory is copied with its own owner and mode.
+    pub(crate) includes_top: bool,
 }
 
 #[derive(Debug, Serialize)]

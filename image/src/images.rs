@@ -159,7 +159,7 @@ impl Cache {
             let mut tags = Vec::from_iter(self.read_tag(&full).ok().flatten());
             if !self.delete_tag(&full)? {
                 tags = self.tags_with_id(name);
-                if tags.is_empty() {
+                if !self.remove_by_id(name) && tags.is_empty() {
                     return Err(not_found("no image has that name; `calve images` lists them"));
                 }
             }
@@ -171,6 +171,15 @@ impl Cache {
             Ok(())
         };
         remove().map_err(|cause| Error::new(format!("remove the image {name:?}"), cause))
+    }
+
+    /// Removes what [`Self::register`] stored, and returns whether there was any.
+    fn remove_by_id(&self, id: &str) -> bool {
+        let Some((recipe, note)) = self.note::<Recipe>("image", id) else { return false };
+        self.remove_note(note);
+        self.remove_unnamed_disks(&recipe.layers);
+        self.remove_unnamed_layers(&recipe.layers);
+        true
     }
 
     /// Gets an image's layers for `work`. A pulled image gets its name only if that succeeds.

@@ -102,6 +102,22 @@ fn a_user_without_rights_builds_what_docker_documents_and_rebuilds_from_the_chan
         let build = format!("{BUILD} -q --allow a.test -f - app <<<'{confined}'");
         let failed = workspace.exits_with(1, &build)?;
         assert_mentions(&failed.stderr, &["why\n", "log says", "line 3", "status 7"]);
+
+        // The second RUN changes no file of the image.
+        let tricky = "FROM app
+            USER root
+            WORKDIR /private/app
+            RUN chmod 700 /private && mkdir -m 777 /open
+            ARG WORD
+            RUN echo nameserver 192.0.2.1 >/etc/resolv.conf
+            USER app
+            RUN --mount=from=app,source=/home/app,target=/open,rw \\
+                touch /open/mine && wget -qO- a.test/page";
+        for word in ["one", "two"] {
+            let build = format!("{BUILD} --build-arg WORD={word} -f - app <<<'{tricky}'");
+            let log = workspace.exits_with(0, &build)?.stderr;
+            assert!(steps_that_ran(&log).ends_with(&["3/4", "4/4"]), "{log}");
+        }
         workspace.await_no_trace()
     })
 }

@@ -80,8 +80,13 @@ impl Planner<'_, '_> {
                 let from =
                     options.take("from").map(|name| self.source(&name, stage)).transpose()?;
                 let sources = vec![options.take("source").unwrap_or_default()];
-                let copy =
-                    Copy { from, sources, destination: MountKind::BOUND.into(), ..Copy::default() };
+                let copy = Copy {
+                    from,
+                    sources,
+                    destination: MountKind::BOUND.into(),
+                    includes_top: true,
+                    ..Copy::default()
+                };
                 let is_writable = options.switch("rw")?.or(options.switch("ro")?.map(|it| !it));
                 MountKind::Bind { copy, is_writable: is_writable.unwrap_or(false) }
             }

@@ -42,6 +42,7 @@ staff:x:50:
 group
 COPY --chown=app:staff --chmod=u=rwX,go=rX d /etc/made/d
 COPY --chown=app --chmod=600 a.txt /named
+COPY --chmod=777 d /above/open
 COPY --chown=4000000000 a.txt /numbered
 USER app
 WORKDIR /etc/home
@@ -56,6 +57,8 @@ COPY --from=0 --chown=1:2 /etc/made/d/link /changed",
         ("etc/made/d/sub", "755 1000:50"),
         ("etc/made/d/sub/e.txt", "644 1000:50"),
         ("etc/made/d/link", "777 1000:50"),
+        ("above", "755 0:0"),
+        ("above/open", "777 0:0"),
         ("named", "600 1000:1000"),
         ("numbered", "644 4000000000:4000000000"),
         ("etc/home", "755 1000:100"),

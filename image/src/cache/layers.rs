@@ -137,6 +137,13 @@ impl Cache {
         work.publish(&Key::new().bytes(serde_json::to_vec(value)?).finish(), NOTE, value)
     }
 
+    /// It stays if another process is using it.
+    pub(crate) fn remove_note(&self, note: Entry) {
+        let directory = note.0.path.clone();
+        drop(note);
+        self.remove_unless_held(&directory);
+    }
+
     /// An empty file that has no name.
     pub(crate) fn scratch_file(&self) -> io::Result<File> {
         self.temporary_slot()?.lock(&mut || {})?.create("scratch")

@@ -129,7 +129,7 @@ fn pruning_takes_pulled_images_and_leaves_built_ones_which_no_registry_replaces(
 }
 
 #[test]
-fn an_image_without_a_name_is_found_by_its_id_until_it_is_pruned() {
+fn an_image_without_a_name_is_found_by_its_id_until_it_is_pruned_or_removed() {
     let fixture = Fixture::new();
     let held = fixture.cache.register(&built(&fixture, Tar::new().file("greeting", "a"))).unwrap();
     let id = held.id.clone();
@@ -138,6 +138,11 @@ fn an_image_without_a_name_is_found_by_its_id_until_it_is_pruned() {
     drop(held);
     prune(&fixture);
     assert_fails!(fixture.pull(&id), NotFound, "no image with that id");
+
+    let id = fixture.cache.register(&built(&fixture, Tar::new().file("greeting", "b"))).unwrap().id;
+    assert_eq!(greeting(&fixture, &id), "b");
+    fixture.cache.remove_image(&id).unwrap();
+    assert_eq!(fixture.cached_files(), [""; 0]);
 }
 
 #[test]

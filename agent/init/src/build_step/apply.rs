@@ -8,7 +8,7 @@ use std::path::Path;
 use calve_wire::layer::{self, Header, Kind, WHITEOUT};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags, makedev};
 
-use super::PROVIDED;
+use super::provided;
 use crate::failure::{Context, Result};
 use crate::files::as_path;
 
@@ -20,7 +20,7 @@ pub(super) fn apply(input: &mut dyn Read, root: &Path) -> Result {
         if let Some(name) = name.strip_prefix(WHITEOUT) {
             return remove(&root.join(as_path(directory)).join(as_path(name)));
         }
-        if PROVIDED.contains(&path) {
+        if provided::contains(path) {
             return Ok(());
         }
         if header.kind == Kind::Directory {

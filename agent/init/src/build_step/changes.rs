@@ -13,7 +13,7 @@ use rustix::fs::{FileType, major, minor};
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::PROVIDED;
+use super::provided;
 use crate::failure::{Context, Result};
 use crate::files::as_path;
 use crate::text::split;
@@ -40,7 +40,7 @@ impl Listing {
                 let path = layer::join(&directory, entry.file_name().as_encoded_bytes());
                 let stat = entry.metadata().or_cannot("read", as_path(&path))?;
                 let is_socket = FileType::from_raw_mode(stat.mode()) == FileType::Socket;
-                if is_socket || PROVIDED.contains(&&path[..]) {
+                if is_socket || provided::contains(&path) {
                     continue;
                 }
                 if stat.is_dir() {

@@ -12,6 +12,7 @@
 mod apply;
 mod changes;
 mod mounts;
+mod provided;
 
 use std::fs::{self, File};
 use std::io::{BufReader, BufWriter};
@@ -35,10 +36,6 @@ const LISTING: &str = "/dev/.calve-build/listing";
 const SCRATCH: &str = "/lost+found/calve-build";
 const BUFFER: usize = 128 << 10;
 
-/// What a sandbox provides, and so no layer holds. Docker mounts its own over the first three.
-const PROVIDED: [&[u8]; 5] =
-    [b"etc/hostname", b"etc/hosts", b"etc/resolv.conf", b"lost+found", b"run/calve"];
-
 pub(crate) fn run(arguments: &[&[u8]]) -> Result {
     files::make_directory(STATE, 0o700)?;
     let input = || dup(stdin()).map(File::from).or_cannot("open", "the input");
@@ -59,6 +56,7 @@ pub(crate) fn run(arguments: &[&[u8]]) -> Result {
                 enter_root_disk()?;
                 Listing::of(Path::new("."))?.save(LISTING.as_ref())?;
             }
+            provided::save()?;
             fs::create_dir_all(as_path(directory)).or_cannot("make", as_path(directory))?;
             mounts::make(mounts)
         }
@@ -71,6 +69,7 @@ fn commit() -> Result {
     end_other_processes()?;
     mounts::undo()?;
     // The next step must not depend on whether this one came from the cache.
+    provided::restore();
     for name in files::list("/dev/shm").unwrap_or_default() {
         let _ = apply::remove(&Path::new("/dev/shm").join(name));
     }

@@ -125,9 +125,11 @@ fn set_up_child(command: &Command, streams: Streams, place: Place) -> Result<Use
     }
     rustix::process::umask(Mode::from_raw_mode(0o022));
     place.namespaces.enter()?;
+    // As under Docker, it starts there if either root or its user may enter the directory.
+    let workdir = as_path(command.workdir);
+    let is_there = command.workdir.is_empty() || rustix::process::chdir(workdir).is_ok();
     user.switch_to().or_cannot("switch to the user", as_path(command.user))?;
-    if !command.workdir.is_empty() {
-        let workdir = as_path(command.workdir);
+    if !is_there {
         rustix::process::chdir(workdir).or_cannot("enter the working directory", workdir)?;
     }
     child::unblock_all_signals().or_cannot("unblock", "signals")?;
