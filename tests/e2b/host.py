@@ -67,7 +67,7 @@ class Host:
         )
         self.sh(f"""cp {binaries}/calve .
             mkdir -p home/kernels/small tiny
-            cp "$(dirname {kernel})"/{{bzImage,*config*}} home/kernels/small
+            cp "$(dirname {kernel})"/{{vmlinux,bzImage,*config*}} home/kernels/small
             save() {{
               calve run -d --name parent --rootfs "$2" --mem "$3"
               calve snapshot parent -o "$1"

@@ -27,7 +27,7 @@ def test_no_acknowledged_write_is_lost_and_none_is_torn(host: Host) -> None:
 
     def work(client: int) -> None:
         path, headers = f"/files?path=d/{client}", envd_headers(sandboxes[client % 2])
-        versions = acknowledged[client]
+        versions, last_tries = acknowledged[client], 20
         for version in itertools.count():
             # One that was cut off may have arrived all the same.
             possible = (
@@ -41,6 +41,8 @@ def test_no_acknowledged_write_is_lost_and_none_is_torn(host: Host) -> None:
                 assert answer("POST", path, headers, content(client, version))[0] == 200
                 versions.append(version)
             except (ConnectionError, http.client.HTTPException):
+                last_tries -= is_last
+                assert last_tries, "the server is not back"
                 time.sleep(0.5)
 
     def has_come_to(writes: int) -> bool:

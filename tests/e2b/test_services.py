@@ -98,7 +98,8 @@ def test_links_full_disks_and_what_is_refused(sandbox: Any) -> None:
     for name in "old", "new":
         with pytest.raises(e2b.NotEnoughSpaceException):
             sandbox.files.write(f"/tmp/small/{name}", b"x" * (1 << 20))
-    assert [(it.name, it.size) for it in sandbox.files.list("/tmp/small")] == [("old", 4)]
+    assert [it.name for it in sandbox.files.list("/tmp/small")] == ["new", "old"]
+    assert sandbox.files.read("/tmp/small/old") == "kept"
     assert not sandbox.files.exists("/etc/passwd/below")
     sandbox.files.remove("/missing")
     for call in sandbox.files.list, sandbox.files.make_dir:

@@ -68,7 +68,8 @@ impl Files {
         while entries.len() <= limit && bytes <= max_bytes {
             match connection.receive(next_deadline())? {
                 (kind::METADATA, fields) => {
-                    bytes += fields.0.len();
+                    // Callers put the directory's path before each entry's.
+                    bytes += fields.0.len() + path.as_os_str().len();
                     entries.push(Metadata::parse(fields)?);
                 }
                 (kind::DONE, _) => return Ok(entries),

@@ -131,7 +131,8 @@ fn the_list_is_filtered_ordered_and_paged() -> Result<()> {
         let expected = Vec::from_iter(expected.iter().map(|&index| made[index].id.as_str()));
         assert_eq!(list(client, query)?, expected, "{query}");
     }
-    for query in ["limit=101", "order=up", "state=dead", "nextToken=a", "startedAfter=today"] {
+    let bad = ["limit=101", "order=up", "state=dead", "nextToken=a", "startedAfter=today"];
+    for query in bad.into_iter().chain(["template=other:v1"]) {
         assert_eq!(client.call("GET", &format!("/v2/sandboxes?{query}"), Value::Null)?.status, 400);
     }
     Ok(())

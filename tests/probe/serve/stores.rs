@@ -16,7 +16,7 @@ fn a_paused_sandbox_goes_on_at_either_server_and_never_at_both() -> Result<()> {
     fs::create_dir(other.home.join("server"))?;
     fs::copy(one.home.join("server/api-key"), other.home.join("server/api-key"))?;
     let second = serve(&other, &flags("b"))?;
-    let (a, b) = (&first.client, &second.client);
+    let (a, b) = (&first.client, &second.client.clone());
     let connect = |client, sandbox| post(client, sandbox, "/connect", json!({}));
     let pause = |client, sandbox| post(client, sandbox, "/pause", json!({}))?.success();
 
@@ -42,9 +42,15 @@ fn a_paused_sandbox_goes_on_at_either_server_and_never_at_both() -> Result<()> {
     assert!(!String::from_utf8_lossy(&sealed).contains(&sandbox.token));
     fs::write(&ticket, [&sealed[..], b"."].concat())?;
     assert_refused(connect(a, &sandbox)?, 500, "damaged");
-    fs::write(&ticket, sealed)?;
+    // As if the server had been killed before it wrote the ticket.
+    fs::remove_file(&ticket)?;
+    assert_eq!(post(b, &sandbox, "/pause", json!({}))?.status, 409);
+    fs::remove_file(&ticket)?;
+    drop(second);
+    let second = serve(&other, &flags("b"))?;
+    eventually("the next server offers it", || Ok(ticket.exists()))?;
     a.kill(&sandbox)?;
-    assert_eq!(connect(b, &sandbox)?.status, 404);
+    assert_eq!(post(&second.client, &sandbox, "/connect", json!({}))?.status, 404);
 
     // A pause that cannot be stored leaves the sandbox running.
     let local = a.create(json!({}))?;

@@ -62,13 +62,14 @@ impl Egress {
             if range.is_none() && !is_closed {
                 return invalid("a name in allowOut needs 0.0.0.0/0 in denyOut");
             }
-            allow.push(check_public(text, range)?);
+            allow.push((check_public(text, range)?, range));
             allowed.extend(range);
         }
-        if allowed.iter().any(is_all) {
-            return Ok(Rules::default());
-        }
-        if is_closed {
+        // Then only rules for IPv6 can still make a difference.
+        let is_open = allowed.iter().any(is_all);
+        allow.retain(|(_, range)| !is_open || matches!(range, Some(IpNet::V6(_))));
+        let mut allow = Vec::from_iter(allow.into_iter().map(|(rule, _)| rule));
+        if is_closed && !is_open {
             return Ok(Rules { allow, deny: vec![PUBLIC.into()] });
         }
         denied.retain(|range| !allowed.iter().any(|wider| wider.contains(range)));
@@ -134,6 +135,8 @@ mod tests {
             ("8.8.0.0/16", "8.8.8.8", ["", ""]),
             ("*.Example.com,8.8.8.8", "0.0.0.0/0,8.8.8.8", ["*.example.com,8.8.8.8", "public"]),
             ("0.0.0.0/0", "0.0.0.0/0", ["", ""]),
+            ("0.0.0.0/0", "8.8.8.8,::/0", ["", "::/0"]),
+            ("0.0.0.0/0,2606:2800::/32", "::/0", ["2606:2800::/32,public", "::/0"]),
         ] {
             assert_eq!(translate(allow, deny).unwrap(), expected, "{allow} {deny}");
         }

@@ -1,6 +1,7 @@
 //! Passes requests to a guest's own ports, and then any protocol that they upgrade to.
 
 use std::io::{self, ErrorKind};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use hyper::header::{CONNECTION, HOST, HeaderValue, UPGRADE};
 use hyper::upgrade::OnUpgrade;
 use hyper::{HeaderMap, Method, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::app::App;
@@ -20,6 +22,8 @@ use crate::limits::Lease;
 use crate::sandboxes::{Entry, TRAFFIC_TOKEN};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
+/// Without it, a guest that never closes would keep each of its visitors' connections for good.
+const HALF_CLOSED_TIMEOUT: Duration = Duration::from_secs(30);
 const HOP_HEADERS: [&str; 5] = ["connection", "keep-alive", "proxy-connection", "te", "upgrade"];
 const OWN_HEADERS: [&str; 3] = [TRAFFIC_TOKEN, "e2b-sandbox-id", "e2b-sandbox-port"];
 
@@ -113,7 +117,19 @@ fn remove_hop_headers(headers: &mut HeaderMap, is_upgrade: bool) {
 
 async fn splice(client: OnUpgrade, guest: OnUpgrade, _connection: Arc<Lease>) {
     if let Ok((client, guest)) = tokio::try_join!(client, guest) {
-        let (mut client, mut guest) = (TokioIo::new(client), TokioIo::new(guest));
-        let _ = tokio::io::copy_bidirectional(&mut client, &mut guest).await;
+        let [(from_client, to_client), (from_guest, to_guest)] =
+            [client, guest].map(|side| tokio::io::split(TokioIo::new(side)));
+        let mut inward = pin!(pass_on(from_client, to_guest));
+        let mut outward = pin!(pass_on(from_guest, to_client));
+        let rest = tokio::select! {
+            () = &mut inward => outward,
+            () = &mut outward => inward,
+        };
+        let _ = tokio::time::timeout(HALF_CLOSED_TIMEOUT, rest).await;
     }
+}
+
+async fn pass_on(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
+    let _ = tokio::io::copy(&mut from, &mut to).await;
+    let _ = to.shutdown().await;
 }

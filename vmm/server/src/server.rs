@@ -80,6 +80,7 @@ impl Server {
 
     /// Serves until the process ends. It returns only if it cannot begin.
     pub fn run(self) -> Result<(), Error> {
+        self.spawn(|app| app.sandboxes.complete_offers())?;
         self.repeat(DEADLINE_INTERVAL, |app| app.sandboxes.enforce_deadlines())?;
         self.repeat(SWEEP_INTERVAL, |app| app.sandboxes.sweep())?;
         self.repeat(POOL_INTERVAL, |app| app.templates.tend_pools())?;
@@ -90,14 +91,17 @@ impl Server {
     }
 
     fn repeat(&self, interval: Duration, work: fn(&App)) -> Result<(), Error> {
-        let app = self.app.clone();
-        let spawned = std::thread::Builder::new().spawn(move || {
+        self.spawn(move |app| {
             loop {
-                work(&app);
+                work(app);
                 std::thread::sleep(interval);
             }
-        });
-        spawned.map(drop).during(|| "start a thread")
+        })
+    }
+
+    fn spawn(&self, work: impl FnOnce(&App) + Send + 'static) -> Result<(), Error> {
+        let app = self.app.clone();
+        std::thread::Builder::new().spawn(move || work(&app)).map(drop).during(|| "start a thread")
     }
 }
 

@@ -6,7 +6,7 @@ use percent_encoding::percent_decode_str;
 use super::describe::detail;
 use super::paging::page;
 use crate::app::App;
-use crate::fault::{Result, invalid};
+use crate::fault::{Result, invalid, unsupported};
 use crate::http::{Reply, Request};
 use crate::sandboxes::Record;
 
@@ -17,7 +17,11 @@ pub(super) fn list(app: &App, request: &Request) -> Result<Reply> {
         return invalid("state is running, paused or both");
     }
     let started_after = request.parse_query::<Timestamp>("startedAfter")?;
-    let template = request.query("template").and_then(|name| name.split(':').next());
+    // A snapshot's id ends so.
+    let template = request.query("template").map(|name| name.trim_end_matches(":default"));
+    if template.is_some_and(|name| name.contains(':')) {
+        return unsupported("listing by a template's tag");
+    }
     let is_wanted = |record: &Record| {
         let (terms, state) = (&record.terms, if record.is_paused() { "paused" } else { "running" });
         (states.is_empty() || states.contains(&state))

@@ -39,9 +39,6 @@ impl Account {
 
     /// A `..` is left to the guest, which knows its symlinks.
     pub(super) fn resolve(&self, path: &str) -> Result<PathBuf> {
-        if path.len() > MAX_PATH_LEN || path.contains('\0') {
-            return invalid(format!("a path has at most {MAX_PATH_LEN} bytes, and no NUL"));
-        }
         let joined = match path.strip_prefix('~') {
             None if path.is_empty() => {
                 Path::new("/").join(self.workdir.as_ref().unwrap_or(&self.home))
@@ -52,6 +49,10 @@ impl Account {
             }
             Some(_) => return invalid("a path cannot begin with another account's home"),
         };
+        // The home is the guest's choice.
+        if joined.as_os_str().len() > MAX_PATH_LEN || path.contains('\0') {
+            return invalid(format!("a path has at most {MAX_PATH_LEN} bytes, and no NUL"));
+        }
         Ok(joined.components().collect())
     }
 }
@@ -66,10 +67,11 @@ mod tests {
         let samples = ["", "~", "~//b", "./b/", "/c/../d"];
         let resolved = samples.map(|path| account.resolve(path).unwrap().into_os_string());
         assert_eq!(resolved, ["/w", "/h", "/h/b", "/h/b", "/c/../d"]);
+        assert!(account.resolve(&"a".repeat(MAX_PATH_LEN)).is_err());
         calve_fuzz::check(&samples.map(Into::into), 5000, |input| {
             let text = String::from_utf8_lossy(input);
             let Ok(path) = account.resolve(&text) else { return };
-            assert!(path.is_absolute());
+            assert!(path.is_absolute() && path.as_os_str().len() <= MAX_PATH_LEN);
             assert!(text.is_empty() || text.starts_with('/') || path.starts_with("/h"));
         });
     }

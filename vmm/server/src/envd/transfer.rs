@@ -80,23 +80,18 @@ pub(super) fn upload(state: &State, entry: &Entry, mut request: Request) -> Resu
 }
 
 /// A file that exists is replaced only once all of the new one has come. A new file is written in
-/// place, so that a watch sees it created.
+/// place, so that a watch sees it created. A failure leaves it, since it may be a retry's by then.
 fn store(files: &Files<'_>, path: &Path, content: &mut dyn Read) -> Result<()> {
     let is_new = files.stat(path).map_err(Fault::from).is_err_and(|it| it.kind == Kind::NotFound);
     let mode = if is_new { WriteMode::Overwrite } else { WriteMode::Replace };
     let mut file = files.create_with(path, mode, None)?;
     let mut part = vec![0; PART_LEN];
-    let copy = move || loop {
+    loop {
         match content.read(&mut part)? {
             0 => return Ok(file.finish()?),
             len => file.write_all(&part[..len])?,
         }
-    };
-    let copied: Result<()> = copy();
-    if copied.is_err() && is_new {
-        let _ = files.remove(path);
     }
-    copied
 }
 
 /// A body after any decompression.

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Sandboxes;
 use super::entry::Entry;
+use super::life::suspend;
 use super::record::Record;
 use super::start::launch;
 use crate::credentials::{ApiKey, is_id, new_id, random_bytes};
@@ -99,7 +100,8 @@ impl Handoff {
         });
         ticket.map(Some).ok_or_else(|| {
             Kind::Internal.because(format!(
-                "the store's {id}.ticket is damaged, or was written with another API key"
+                "the store's {id}.ticket is damaged, or was written with another API key; \
+                 without it, the server that has the sandbox uses its own copy"
             ))
         })
     }
@@ -182,6 +184,20 @@ impl Sandboxes {
     pub(super) fn offer(&self, record: &Record) -> Result<()> {
         let Some(handoff) = self.handoff_of(record) else { return Ok(()) };
         handoff.write(&record.id, &handoff.own_name, Some(record))
+    }
+
+    /// Pushes and offers a paused sandbox, if a pause or a resume was cut off and left it only here.
+    pub(super) fn complete_offer(&self, entry: &Entry) -> Result<()> {
+        let record = entry.record();
+        let Some(handoff) = self.handoff_of(&record).filter(|_| record.is_paused()) else {
+            return Ok(());
+        };
+        let is_claimed = |it: Ticket| it.holder == handoff.own_name && it.paused.is_none();
+        if handoff.read(&record.id)?.is_none_or(is_claimed) {
+            suspend(entry, Some(&handoff.snapshot_url(&record.id)))?;
+            self.offer(&record)?;
+        }
+        Ok(())
     }
 
     /// Changes the record in a ticket that has one.

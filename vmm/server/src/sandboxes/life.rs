@@ -134,13 +134,15 @@ impl Sandboxes {
 
     pub(crate) fn pause(&self, id: &str) -> Result<()> {
         let _turn = self.turns.take(id);
-        match self.locate(id)?.entry().filter(|entry| !entry.record().is_paused()) {
-            // Clients take a conflict to mean that it was paused already.
-            Some(entry) => {
-                self.pause_now(entry).map_err(|it| it.recast(Kind::Conflict, Kind::Internal))
+        // Clients take a conflict to mean that it was paused already.
+        let own = |fault: Fault| fault.recast(Kind::Conflict, Kind::Internal);
+        if let Some(entry) = self.locate(id)?.entry() {
+            if !entry.record().is_paused() {
+                return self.pause_now(entry).map_err(own);
             }
-            None => Err(Kind::Conflict.because("the sandbox is already paused")),
+            self.complete_offer(entry).map_err(own)?;
         }
+        Err(Kind::Conflict.because("the sandbox is already paused"))
     }
 
     /// If it fails, the sandbox runs on.
@@ -157,8 +159,7 @@ impl Sandboxes {
             let _ = self.claim(&record);
             entry.sandbox.resume()?;
             self.change(entry, |record| record.paused = None)?;
-            let left = record.ends.duration_since(now()).try_into().unwrap_or_default();
-            return set_time_to_live(entry, left).and(Err(fault));
+            return restore_time_to_live(entry).and(Err(fault));
         }
         lock(&entry.leases).memory = None;
         entry.watches.clear();
@@ -192,6 +193,13 @@ fn set_time_to_live(entry: &Entry, timeout: Duration) -> Result<()> {
         entry.sandbox.update(&Update::new().time_to_live(timeout + GRACE))?;
     }
     Ok(())
+}
+
+pub(super) fn restore_time_to_live(entry: &Entry) -> Result<()> {
+    set_time_to_live(
+        entry,
+        entry.record().ends.duration_since(now()).try_into().unwrap_or_default(),
+    )
 }
 
 /// It does nothing to a sandbox that is suspended, unless there is a `url` to push it to.

@@ -7,7 +7,7 @@
 //! - A sandbox that is to be killed at its deadline also has a time to live, just after that. So it
 //!   ends even if no server runs.
 //! - A record says `paused` from before that time to live is lifted until after a resume is complete.
-//!   The next server suspends any such sandbox that it finds running.
+//!   The next server suspends any such sandbox that it finds running, and pushes it if the store lacks it.
 //!
 //! Whoever changes a sandbox or its record has the turn with its id.
 
@@ -107,10 +107,13 @@ impl Sandboxes {
         let memory = memory.map(|mib| self.memory.take_anyway(mib));
         let leases = Leases { _place: Some(self.places.take_anyway(1)), memory };
         let entry = self.insert(sandbox, record, leases);
-        if entry.record().is_paused()
-            && let Err(fault) = life::suspend(&entry, None)
-        {
-            log::warn!("cannot finish pausing {id}: {fault}");
+        let settled = match entry.record().is_paused() {
+            true => life::suspend(&entry, None),
+            false if info.is_suspended => Ok(()),
+            false => life::restore_time_to_live(&entry),
+        };
+        if let Err(fault) = settled {
+            log::warn!("cannot finish pausing or resuming {id}: {fault}");
         }
         Ok(())
     }

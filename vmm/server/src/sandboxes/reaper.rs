@@ -60,6 +60,16 @@ impl Sandboxes {
         self.discard(entry, "its retention passed")
     }
 
+    /// For a server that has just started.
+    pub(crate) fn complete_offers(&self) {
+        for id in self.all().iter().map(|entry| entry.record().id.clone()) {
+            let _turn = self.turns.take(&id);
+            if let Ok(Err(fault)) = self.find(&id).map(|entry| self.complete_offer(&entry)) {
+                log::warn!("{id} may be missing from the store: {fault}");
+            }
+        }
+    }
+
     pub(crate) fn sweep(&self) {
         for entry in self.all() {
             let id = &entry.record().id;
