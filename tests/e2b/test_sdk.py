@@ -8,7 +8,7 @@ from typing import Any
 import e2b
 import pytest
 from clients import PATIENT, Blocking, answer
-from host import TIMEOUT, eventually
+from host import IS_THOROUGH, TIMEOUT, eventually
 
 # It needs two rounds of decoding in a filter.
 AWKWARD = "a b&c=100%+é"
@@ -141,6 +141,7 @@ def test_a_watch_sees_changes(sandbox: Any) -> None:
     assert [event.type.value for event in events] == ["create", "write", "remove"]
 
 
+@pytest.mark.skipif(not IS_THOROUGH, reason="test_builds.py has a build, and each takes long")
 def test_a_template_is_built_with_an_upload(sdk: Any, tmp_path: Path) -> None:
     # Each run's files are new to the server.
     (tmp_path / "note").write_text(str(tmp_path))
