@@ -1,14 +1,14 @@
 //! Applies a layer to a directory.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, Read};
 use std::os::unix::fs::{lchown, symlink};
 use std::path::Path;
 
 use calve_wire::layer::{self, Header, Kind, WHITEOUT};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags, makedev};
 
-use super::provided;
+use super::{provided, remove};
 use crate::failure::{Context, Result};
 use crate::files::as_path;
 
@@ -34,15 +34,6 @@ pub(super) fn apply(input: &mut dyn Read, root: &Path) -> Result {
         let _ = set_time(&path, mtime);
     }
     Ok(())
-}
-
-/// Removes whatever is at `path`, if anything is.
-pub(super) fn remove(path: &Path) -> io::Result<()> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        Err(error) if error.kind() == ErrorKind::IsADirectory => fs::remove_dir_all(path),
-        removed => removed,
-    }
 }
 
 fn create(root: &Path, path: &Path, header: &Header, content: &mut dyn Read) -> io::Result<()> {

@@ -15,7 +15,7 @@ mod mounts;
 mod provided;
 
 use std::fs::{self, File};
-use std::io::{BufReader, BufWriter};
+use std::io::{self, BufReader, BufWriter, ErrorKind};
 use std::path::Path;
 use std::time::Duration;
 
@@ -71,7 +71,7 @@ fn commit() -> Result {
     // The next step must not depend on whether this one came from the cache.
     provided::restore();
     for name in files::list("/dev/shm").unwrap_or_default() {
-        let _ = apply::remove(&Path::new("/dev/shm").join(name));
+        let _ = remove(&Path::new("/dev/shm").join(name));
     }
     enter_root_disk()?;
     let (before, now) = (Listing::load(LISTING.as_ref())?, Listing::of(Path::new("."))?);
@@ -89,6 +89,15 @@ fn enter_root_disk() -> Result {
         .and_then(|()| chdir(&view))
         .and_then(|()| unmount(&view, UnmountFlags::DETACH))
         .or_cannot("mount", "the root disk a second time")
+}
+
+/// Removes whatever is at `path`, if anything is.
+fn remove(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        Err(error) if error.kind() == ErrorKind::IsADirectory => fs::remove_dir_all(path),
+        removed => removed,
+    }
 }
 
 /// A container's processes end with its command.

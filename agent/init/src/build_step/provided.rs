@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::{STATE, apply};
+use super::{STATE, remove};
 use crate::failure::{Context, Result};
 
 /// Docker mounts its own over these.
@@ -34,7 +34,7 @@ pub(super) fn restore() {
             continue;
         }
         // The step may have removed `/etc` itself.
-        if apply::remove(&path).is_ok() && content.is_some() {
+        if remove(&path).is_ok() && content.is_some() {
             let _ = fs::copy(copy, path);
         }
     }
