@@ -48,7 +48,7 @@ pub struct Manifest {
     #[serde(default)]
     pub shares: Vec<Share>,
     /// How many more shares its guest has empty device slots for.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_zero")]
     pub spare_shares: u8,
     /// What its guest has for secrets, if it has ever been given any.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -56,6 +56,10 @@ pub struct Manifest {
     /// The rules that it passes on to clones. A sandbox's own are in its settings.
     #[serde(default, skip_serializing_if = "Policy::is_default")]
     policy: Policy,
+}
+
+fn is_zero(count: &u8) -> bool {
+    *count == 0
 }
 
 /// A directory or a file of the host's that is mounted in the guest.
