@@ -106,12 +106,14 @@ impl Boot {
         Ok(boot)
     }
 
-    /// Makes the working directory and the volumes, where those are missing. If that fails, so does
-    /// the command that needs one, with the reason.
+    /// Makes the working directory, for the sandbox's user, and the volumes, where those are
+    /// missing. If that fails, so does the command that needs one, with the reason.
     pub(super) fn make_directories(&self, agent: &Agent, manifest: &Manifest) {
-        let workdir = manifest.defaults.workdir.as_ref().map(Text::to_path_buf);
-        for path in workdir.iter().chain(&self.volumes).filter(|_| self.is_linux) {
-            let _ = agent.files(None, true).make_directory(&Path::new("/").join(path), true);
+        let Defaults { workdir, user, .. } = &manifest.defaults;
+        let workdir = workdir.as_ref().map(|path| (path.to_path_buf(), user.as_deref()));
+        let volumes = self.volumes.iter().map(|path| (path.clone(), None));
+        for (path, owner) in workdir.into_iter().chain(volumes).filter(|_| self.is_linux) {
+            let _ = agent.files(owner, true).make_directory(&Path::new("/").join(path), true);
         }
     }
 
