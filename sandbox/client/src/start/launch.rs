@@ -33,6 +33,8 @@ const START_TIMEOUT: Duration = Duration::from_secs(300);
 /// From 6.7, Linux lets each CPU's list of free pages grow to tens of MiB. It reports neither those
 /// pages to the balloon, nor the 4 MiB around any of them.
 const SHORT_PAGE_LISTS: &str = "sysctl.vm.percpu_pagelist_high_fraction=256";
+/// Even with `pci=off`, Linux logs an error when it finds no way to reach a PCI bus.
+const NO_PCI: &str = "pci=off initcall_blacklist=pci_arch_init";
 const OLD_AGENT: &str = "this guest was booted by calve 0.1.0, whose agent cannot reseed programs, \
     so its clones share their random state; boot and snapshot it again, or reseed from the ready \
     call's `seed`";
@@ -208,9 +210,8 @@ impl Plan<'_> {
                 let own = if builder.shows_console { "calve.agent" } else { "quiet calve.agent" };
                 let mut command_line = vec![calve_arch::DEFAULT_COMMAND_LINE, own];
                 command_line.extend(boot.is_linux.then_some(SHORT_PAGE_LISTS));
-                // Linux logs an error if it looks for a PCI bus and finds none.
                 let lacks_pci = boot.is_linux && !boot.transports.uses_pci;
-                command_line.extend(lacks_pci.then_some("pci=off"));
+                command_line.extend(lacks_pci.then_some(NO_PCI));
                 command_line.extend(builder.kernel_arguments.iter().map(String::as_str));
                 VmSource::Boot(Box::new(BootSpec {
                     kernel: boot.kernel.clone(),
