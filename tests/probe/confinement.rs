@@ -175,8 +175,11 @@ fn a_sandboxs_filter_allows_for_a_root_disk_and_a_tap() -> Result<()> {
     workspace.scratch.file("linux", image)?;
     let options = include_str!("../../resources/kernel/x86_64.config");
     workspace.scratch.file(&format!("config-{release}"), options)?;
+    // Linux finds its devices through ACPI, but the probe has to be told where they are.
     let answers = workspace.sh("mkdir root
-        calve run -d --name $TAG --kernel linux --rootfs root --mem 32M --net tap >&2
+        devices=$(echo virtio_mmio.device=4K@0xc000{1000:6,2000:7,3000:8})
+        calve run -d --name $TAG --kernel linux --rootfs root --mem 32M --net tap \
+            --append \"$devices\" >&2
         for command in 'block-write 0 1048576 65536 8 7' 'block-discard 0 65536' \
             'block-zero 65536 65536 0' block-flush 'net-send 3 100 1'; do
             calve exec $TAG -- $command

@@ -64,7 +64,7 @@ fn a_share_that_cannot_work_is_refused_with_the_reason() -> Result<()> {
         ("--share .:/", "below /"),
         ("--share .:/a/../b", "without `..`"),
         ("--share absent:/src", "No such file"),
-        ("--share linux:/src", "Not a directory"),
+        ("--share /dev/null:/src", "Not a directory"),
         ("--share .:/src --share bin:/src/", "two directories"),
         ("--share=.:/{1..9}", "the limit is 8"),
     ] {
@@ -81,7 +81,10 @@ fn a_share_that_cannot_work_is_refused_with_the_reason() -> Result<()> {
 fn a_snapshot_cannot_choose_what_its_clones_share() -> Result<()> {
     require!(Kvm);
     let workspace = Workspace::with_snapshot()?;
-    assert_mentions(&workspace.refusal("calve clone snap --share .:/src -- true")?, &["had none"]);
+    assert_mentions(
+        &workspace.refusal("calve clone snap --share .:/src -- true")?,
+        &["had no share at \"/src\""],
+    );
     let path = workspace.scratch.path("snap/sandbox.json");
     let mut manifest: Value = serde_json::from_slice(&fs::read(&path)?)?;
     for (host, guest, is_read_only) in

@@ -68,9 +68,7 @@ fn unpack() -> Result<Scratch> {
     let (kernel, kernels) =
         (calve_tests::linux::small_kernel()?, shared.directory("kernels/small")?);
     for name in calve_tests::scratch::names_in(kernel.with_file_name(""))? {
-        if name != "vmlinux" {
-            fs::copy(kernel.with_file_name(&name), kernels.join(name))?;
-        }
+        fs::copy(kernel.with_file_name(&name), kernels.join(name))?;
     }
     chown(shared.directory("nobodys-images")?, Some(NOBODY), Some(NOBODY))?;
     shared.directory("images")?;

@@ -5,10 +5,15 @@ use calve_tests::prelude::*;
 use calve_tests::workspace::Workspace;
 
 use super::sources::{publish, serve};
+use super::unprivileged::with_subordinate_ids;
 
 #[test]
 fn the_wheel_alone_runs_the_readmes_first_example_for_a_user_without_rights() -> Result<()> {
     require!(StandardKvm, Root, Python, Wheel);
+    with_subordinate_ids("", install_and_run)
+}
+
+fn install_and_run() -> Result<()> {
     let host = Workspace::new()?;
     host.sh("cp $CALVE_TEST_ROOTFS layer; mkdir -p usr/bin; ln -s python3 usr/bin/python
         tar -rf layer usr/bin/python")?;
