@@ -101,9 +101,23 @@ impl Shared {
 #[test]
 fn nothing_acknowledged_is_lost_and_no_sandbox_is_left_without_an_owner() -> Result<()> {
     require!(Kvm, Root);
+    kill_repeatedly(&Workspace::with_snapshot()?, "")
+}
+
+#[test]
+fn the_same_holds_with_a_store_and_nothing_is_left_in_that() -> Result<()> {
+    require!(Kvm, Root);
+    let workspace = Workspace::with_snapshot()?;
+    let store = format!("file://{}", workspace.scratch.directory("store")?.display());
+    kill_repeatedly(&workspace, &format!("--store {store}"))?;
+    assert_eq!(workspace.sh(&format!("calve store ls --json {store}"))?, "[]");
+    Ok(())
+}
+
+fn kill_repeatedly(workspace: &Workspace, flags: &str) -> Result<()> {
     let seed = std::env::var("CALVE_TEST_SEED").map_or(Ok(1), |text| text.parse())?;
-    let (workspace, mut rng) = (Workspace::with_snapshot()?, Rng::with_seed(seed));
-    let mut server = Some(serve(&workspace, "")?);
+    let mut rng = Rng::with_seed(seed);
+    let mut server = Some(serve(workspace, flags)?);
     let client = server.as_ref().unwrap().client.clone();
     let (steps_done, is_over) = Default::default();
     let shared = Shared { server: RwLock::new((client, 0)), steps_done, is_over };
@@ -122,7 +136,7 @@ fn nothing_acknowledged_is_lost_and_no_sandbox_is_left_without_an_owner() -> Res
             thread::sleep(Duration::from_micros(rng.u64(..20_000)));
             let mut current = shared.server.write().unwrap();
             server = None;
-            *current = (server.insert(serve(&workspace, "")?).client.clone(), current.1 + 1);
+            *current = (server.insert(serve(workspace, flags)?).client.clone(), current.1 + 1);
             anyhow::Ok(())
         });
         shared.is_over.store(true, Ordering::Relaxed);
@@ -132,7 +146,7 @@ fn nothing_acknowledged_is_lost_and_no_sandbox_is_left_without_an_owner() -> Res
     let problems = || {
         let is_problem =
             |line: &&str| !line.contains("\"error\":null") && !line.contains("\"sandbox\"");
-        Vec::from_iter(log(&workspace).lines().filter(is_problem)).join("\n")
+        Vec::from_iter(log(workspace).lines().filter(is_problem)).join("\n")
     };
     let (outcomes, client) =
         (outcomes.with_context(problems)?, shared.server.read().unwrap().0.clone());
@@ -151,8 +165,10 @@ fn nothing_acknowledged_is_lost_and_no_sandbox_is_left_without_an_owner() -> Res
     for id in listed {
         client.call("DELETE", &format!("/sandboxes/{id}"), Value::Null)?.success()?;
     }
+    eventually("no record is left", || {
+        Ok(calve_tests::scratch::names_in(workspace.home.join("server/sandboxes"))?.is_empty())
+    })?;
     drop(server);
-    assert_eq!(calve_tests::scratch::names_in(workspace.home.join("server/sandboxes"))?, [""; 0]);
     workspace.sh("calve ps")?;
     workspace.await_no_trace()
 }

@@ -65,3 +65,30 @@ fn a_paused_sandbox_goes_on_at_either_server_and_never_at_both() -> Result<()> {
     assert_eq!((one.ps()?, other.ps()?), (vec![], vec![]));
     Ok(())
 }
+
+#[test]
+fn paused_sandboxes_outlast_a_change_of_the_api_key() -> Result<()> {
+    require!(Kvm, Root);
+    let (one, other) = (Workspace::with_snapshot()?, Workspace::with_snapshot()?);
+    let store = one.scratch.directory("store")?;
+    let (flags, key_file) = (format!("--store file://{}", store.display()), "server/api-key");
+    let old = serve(&one, &flags)?;
+    let (stays, moves) = (old.client.create(json!({}))?, old.client.create(json!({}))?);
+    for sandbox in [&stays, &moves] {
+        write_word(&old.client, sandbox, 7)?;
+        post(&old.client, sandbox, "/pause", json!({}))?.success()?;
+    }
+    drop(old);
+
+    let second = serve(&other, &flags)?;
+    assert_refused(info(&second.client, &moves)?, 500, "another API key");
+    fs::copy(other.home.join(key_file), one.home.join(key_file))?;
+    let first = serve(&one, &flags)?;
+    eventually("its ticket has the new key", || Ok(info(&second.client, &moves)?.status == 200))?;
+    for (client, sandbox) in [(&first.client, &stays), (&second.client, &moves)] {
+        assert_eq!(post(client, sandbox, "/connect", json!({}))?.status, 201);
+        assert_eq!(read_word(client, sandbox)?, 7);
+    }
+    assert_eq!(info(&first.client, &moves)?.status, 404);
+    Ok(())
+}

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::Sandboxes;
 use super::entry::Entry;
 use super::life::suspend;
-use super::record::Record;
+use super::record::{Record, TicketKey};
 use super::start::launch;
 use crate::credentials::{ApiKey, is_id, new_id, random_bytes};
 use crate::error::{During, Error};
@@ -29,7 +29,7 @@ pub(super) struct Handoff {
     url: String,
     own_name: String,
     /// A ticket holds tokens and rules, which the store may neither read nor forge.
-    key: LessSafeKey,
+    pub(super) key: TicketKey,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -75,11 +75,11 @@ impl Handoff {
             }
             read => read,
         };
-        let key = UnboundKey::new(&CHACHA20_POLY1305, api_key.derive("tickets").as_ref());
+        let key = api_key.derive("tickets").as_ref().try_into();
         Ok(Self {
             url: url.trim_end_matches('/').into(),
             own_name: own_name.during(|| format!("keep the server's name in {file:?}"))?,
-            key: LessSafeKey::new(key.expect("SHA-256 gives a key of that length")),
+            key: key.expect("SHA-256 gives a key of that length"),
         })
     }
 
@@ -91,13 +91,17 @@ impl Handoff {
         Store::from_env(format!("{}/{id}.ticket", self.url).parse()?)
     }
 
-    fn read(&self, id: &str) -> Result<Option<Ticket>> {
+    /// `own` is this server's record of the sandbox, whose key is tried too.
+    fn read(&self, id: &str, own: Option<&Record>) -> Result<Option<Ticket>> {
         let read = self.ticket_store(id).and_then(|it| calve_store::read_note(&it, MAX_TICKET_LEN));
-        let Some(mut sealed) = read.map_err(unavailable)? else { return Ok(None) };
-        let ticket = sealed.split_first_chunk_mut().and_then(|(nonce, rest)| {
-            let nonce = Nonce::assume_unique_for_key(*nonce);
-            serde_json::from_slice(self.key.open_in_place(nonce, Aad::from(id), rest).ok()?).ok()
-        });
+        let Some(sealed) = read.map_err(unavailable)? else { return Ok(None) };
+        let open = |key: TicketKey| {
+            let (nonce, rest) = sealed.split_first_chunk()?;
+            let (nonce, mut rest) = (Nonce::assume_unique_for_key(*nonce), rest.to_vec());
+            let plain = cipher(&key).open_in_place(nonce, Aad::from(id), &mut rest).ok()?;
+            serde_json::from_slice(plain).ok()
+        };
+        let ticket = open(self.key).or_else(|| open(own?.ticket_key?));
         ticket.map(Some).ok_or_else(|| {
             Kind::Internal.because(format!(
                 "the store's {id}.ticket is damaged, or was written with another API key; \
@@ -110,7 +114,7 @@ impl Handoff {
         let ticket = Ticket { holder: holder.into(), paused: paused.cloned() };
         let mut bytes = serde_json::to_vec(&ticket).map_err(std::io::Error::from)?;
         let nonce = random_bytes::<NONCE_LEN>();
-        self.key
+        cipher(&self.key)
             .seal_in_place_append_tag(
                 Nonce::assume_unique_for_key(nonce),
                 Aad::from(id),
@@ -123,6 +127,10 @@ impl Handoff {
     }
 }
 
+fn cipher(key: &TicketKey) -> LessSafeKey {
+    LessSafeKey::new(UnboundKey::new(&CHACHA20_POLY1305, key).expect("the key has that length"))
+}
+
 fn unavailable(error: calve_store::Error) -> Fault {
     Kind::Unavailable.because(error.to_string())
 }
@@ -130,7 +138,7 @@ fn unavailable(error: calve_store::Error) -> Fault {
 /// The caller of each of these has the sandbox's turn.
 impl Sandboxes {
     fn handoff_of(&self, record: &Record) -> Option<&Handoff> {
-        self.handoff.as_ref().filter(|_| record.is_stored)
+        self.handoff.as_ref().filter(|_| record.is_stored())
     }
 
     pub(super) fn locate(&self, id: &str) -> Result<Found> {
@@ -138,11 +146,11 @@ impl Sandboxes {
             Err(fault) if fault.kind == Kind::Gone => None,
             found => Some(found?),
         };
-        let may_be_elsewhere = here.as_ref().map(|entry| entry.record());
-        let may_be_elsewhere = may_be_elsewhere.is_none_or(|it| it.is_paused() && it.is_stored);
+        let own = here.as_ref().map(|entry| entry.record());
+        let may_be_elsewhere = own.as_ref().is_none_or(|it| it.is_paused() && it.is_stored());
         let handoff = self.handoff.as_ref().filter(|_| may_be_elsewhere && is_id(id));
         let Some(handoff) = handoff else { return here.map(Found::Here).ok_or_else(Fault::gone) };
-        let ticket = match (here, handoff.read(id)?) {
+        let ticket = match (here, handoff.read(id, own.as_deref())?) {
             (Some(entry), Some(ticket)) if ticket.holder != handoff.own_name => {
                 self.discard(&entry, "another server has taken it")?;
                 Some(ticket)
@@ -187,17 +195,25 @@ impl Sandboxes {
     }
 
     /// Pushes and offers a paused sandbox, if a pause or a resume was cut off and left it only here.
+    /// If the API key has changed, it seals the ticket anew.
     pub(super) fn complete_offer(&self, entry: &Entry) -> Result<()> {
         let record = entry.record();
         let Some(handoff) = self.handoff_of(&record).filter(|_| record.is_paused()) else {
             return Ok(());
         };
-        let is_claimed = |it: Ticket| it.holder == handoff.own_name && it.paused.is_none();
-        if handoff.read(&record.id)?.is_none_or(is_claimed) {
-            suspend(entry, Some(&handoff.snapshot_url(&record.id)))?;
-            self.offer(&record)?;
-        }
-        Ok(())
+        let offered = match handoff.read(&record.id, Some(&record))? {
+            Some(Ticket { holder, .. }) if holder != handoff.own_name => return Ok(()),
+            Some(Ticket { paused: Some(_), .. }) if record.ticket_key == Some(handoff.key) => {
+                return Ok(());
+            }
+            Some(Ticket { paused: Some(stored), .. }) => stored,
+            Some(Ticket { paused: None, .. }) | None => {
+                suspend(entry, Some(&handoff.snapshot_url(&record.id)))?;
+                Record::clone(&record)
+            }
+        };
+        self.offer(&Record { ticket_key: Some(handoff.key), ..offered })?;
+        self.change(entry, |record| record.ticket_key = Some(handoff.key))
     }
 
     /// Changes the record in a ticket that has one.
@@ -205,7 +221,7 @@ impl Sandboxes {
         let Some(handoff) = self.handoff_of(record).filter(|_| record.is_paused()) else {
             return Ok(());
         };
-        match handoff.read(&record.id)? {
+        match handoff.read(&record.id, Some(record))? {
             Some(Ticket { holder, paused: Some(_) }) => {
                 handoff.write(&record.id, &holder, Some(record))
             }
@@ -222,7 +238,7 @@ impl Sandboxes {
     /// Whether the store's copy of a paused sandbox is past its retention too.
     pub(super) fn has_lapsed(&self, record: &Record) -> Result<bool> {
         let Some(handoff) = self.handoff_of(record) else { return Ok(false) };
-        Ok(handoff.read(&record.id)?.is_none_or(|ticket| match ticket.paused {
+        Ok(handoff.read(&record.id, Some(record))?.is_none_or(|ticket| match ticket.paused {
             Some(stored) => stored.is_over(),
             None => ticket.holder == handoff.own_name,
         }))
@@ -231,16 +247,13 @@ impl Sandboxes {
     /// Removes a sandbox from the store. A ticket with no holder tells any old copy that it is dead.
     pub(super) fn withdraw(&self, record: &Record) -> Result<()> {
         let (Some(handoff), id) = (self.handoff_of(record), &record.id) else { return Ok(()) };
-        if record.has_moved {
-            handoff.write(id, "", None)?;
-        } else {
-            let removed = handoff.ticket_store(id).and_then(|it| calve_store::remove_note(&it));
-            removed.map_err(unavailable)?;
-        }
+        // The ticket goes last, since only that leads a repeated kill to the snapshot.
         let store = handoff.snapshot_url(id).parse().and_then(Store::from_env);
         match store.and_then(|store| calve_store::remove(&store)) {
-            Err(error) if error.kind() != ErrorKind::NotFound => Err(unavailable(error)),
-            _ => Ok(()),
+            Err(error) if error.kind() != ErrorKind::NotFound => return Err(unavailable(error)),
+            _ if record.has_moved => return handoff.write(id, "", None),
+            _ => {}
         }
+        handoff.ticket_store(id).and_then(|it| calve_store::remove_note(&it)).map_err(unavailable)
     }
 }

@@ -54,7 +54,7 @@ impl Sandboxes {
     pub(crate) fn describe(&self, id: &str) -> Result<Arc<Record>> {
         if let Ok(entry) = self.find(id) {
             let record = entry.record();
-            if !(record.is_paused() && record.is_stored) {
+            if !(record.is_paused() && record.is_stored()) {
                 return if entry.has_stopped() { Err(Fault::gone()) } else { Ok(record) };
             }
         }
@@ -150,7 +150,7 @@ impl Sandboxes {
         self.state.check_space()?;
         self.change(entry, |record| {
             record.paused = Some(now());
-            record.is_stored |= self.handoff.is_some();
+            record.ticket_key = self.handoff.as_ref().map(|it| it.key).or(record.ticket_key);
         })?;
         let record = entry.record();
         let url = self.handoff.as_ref().map(|handoff| handoff.snapshot_url(&record.id));
@@ -180,11 +180,17 @@ impl Sandboxes {
 
     /// Removes a sandbox that no other server can have or take.
     pub(super) fn end(&self, entry: &Entry, reason: &str) -> Result<()> {
-        self.discard(entry, reason)?;
-        if let Err(fault) = self.withdraw(&entry.record()) {
-            log::warn!("{} stays in the store: {fault}", entry.record().id);
+        self.remove_sandbox(entry, reason)?;
+        if let Err(fault) = self.clear_away(entry.record()) {
+            log::warn!("{} is not cleared away yet: {fault}", entry.record().id);
         }
         Ok(())
+    }
+
+    /// Removes what is left of a sandbox that has ended. If that fails, each sweep tries again.
+    pub(super) fn clear_away(&self, record: Arc<Record>) -> Result<()> {
+        let cleared = self.withdraw(&record).and_then(|()| self.remove_record(&record.id));
+        cleared.inspect_err(|_| lock(&self.ended).push(record))
     }
 }
 

@@ -8,6 +8,7 @@
 //!   ends even if no server runs.
 //! - A record says `paused` from before that time to live is lifted until after a resume is complete.
 //!   The next server suspends any such sandbox that it finds running, and pushes it if the store lacks it.
+//! - The record of a sandbox that has ended stays until the store has no copy of that either.
 //!
 //! Whoever changes a sandbox or its record has the turn with its id.
 
@@ -56,6 +57,8 @@ pub(crate) struct Sandboxes {
     turns: Turns,
     reapers: Quota,
     handoff: Option<Handoff>,
+    /// The sandboxes that have ended here, and may still have an old copy in the store.
+    ended: Mutex<Vec<Arc<Record>>>,
 }
 
 impl Sandboxes {
@@ -79,6 +82,7 @@ impl Sandboxes {
             turns: Turns::default(),
             reapers: Quota::new(reaper::MAX_THREADS),
             handoff: handoff.transpose()?,
+            ended: Mutex::default(),
         };
         names.iter().filter(|name| is_id(name)).try_for_each(|id| sandboxes.take_over(id))?;
         Ok(sandboxes)
@@ -86,7 +90,15 @@ impl Sandboxes {
 
     fn take_over(&self, id: &str) -> std::result::Result<(), Error> {
         let path = self.directory.join(id);
-        let forget = || fs::remove_file(&path).during(|| format!("remove {path:?}"));
+        let bytes = fs::read(&path).during(|| format!("read {path:?}"))?;
+        let record = serde_json::from_slice::<Record>(&bytes);
+        let forget = || match &record {
+            Ok(record) if record.is_stored() && !record.is_paused() => {
+                lock(&self.ended).push(Arc::new(record.clone()));
+                Ok(())
+            }
+            _ => fs::remove_file(&path).during(|| format!("remove {path:?}")),
+        };
         let sandbox = match self.config.home.open(id) {
             Err(calve_sandbox::Error::NotFound(_)) => return forget(),
             opened => opened?,
@@ -95,8 +107,7 @@ impl Sandboxes {
         if !info.is_detached || info.stop.is_some() {
             return sandbox.remove().map_err(Error::from).and_then(|()| forget());
         }
-        let bytes = fs::read(&path).during(|| format!("read {path:?}"))?;
-        let record = match serde_json::from_slice::<Record>(&bytes) {
+        let record = match record {
             Ok(record) => record,
             Err(error) => {
                 log::warn!("{path:?} is damaged, so its sandbox is kept but not served: {error}");
@@ -176,8 +187,12 @@ impl Sandboxes {
         Ok(())
     }
 
-    /// Removes this server's copy of a sandbox.
+    /// Removes this server's copy of a sandbox, and its record.
     fn discard(&self, entry: &Entry, reason: &str) -> Result<()> {
+        self.remove_sandbox(entry, reason).and_then(|()| self.remove_record(&entry.record().id))
+    }
+
+    fn remove_sandbox(&self, entry: &Entry, reason: &str) -> Result<()> {
         let id = &entry.record().id;
         match self.config.home.open(id).and_then(calve_sandbox::Sandbox::remove) {
             Ok(()) | Err(calve_sandbox::Error::NotFound(_)) => {}
@@ -186,6 +201,10 @@ impl Sandboxes {
         lock(&self.entries).remove(id);
         *lock(&entry.leases) = Leases::default();
         logging::write("removed", json!({"sandbox": id, "reason": reason}));
+        Ok(())
+    }
+
+    fn remove_record(&self, id: &str) -> Result<()> {
         match fs::remove_file(self.directory.join(id)) {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
             _ => Ok(()),

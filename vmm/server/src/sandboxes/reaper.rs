@@ -77,5 +77,9 @@ impl Sandboxes {
                 let _ = self.current(id);
             }
         }
+        let ended = std::mem::take(&mut *lock(&self.ended));
+        for record in ended {
+            let _ = self.clear_away(record);
+        }
     }
 }

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use crate::network::Egress;
 use crate::templates::Profile;
 
+pub(crate) type TicketKey = [u8; 32];
+
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Record {
     pub(crate) id: String,
@@ -23,8 +25,8 @@ pub(crate) struct Record {
     pub(crate) idempotency: Option<[String; 2]>,
     /// Whether it has ever been on another server, which may still have an old copy.
     pub(crate) has_moved: bool,
-    /// Whether it has ever been paused with a store.
-    pub(crate) is_stored: bool,
+    /// What sealed its ticket when it was last pushed to a store. The API key may have changed since.
+    pub(crate) ticket_key: Option<TicketKey>,
     pub(crate) terms: Terms,
 }
 
@@ -55,6 +57,11 @@ pub(crate) struct Ingress {
 impl Record {
     pub(crate) fn is_paused(&self) -> bool {
         self.paused.is_some()
+    }
+
+    /// Whether it has ever been paused with a store.
+    pub(crate) fn is_stored(&self) -> bool {
+        self.ticket_key.is_some()
     }
 
     /// When it will be removed, if it stays paused.

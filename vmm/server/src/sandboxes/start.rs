@@ -110,7 +110,7 @@ impl Sandboxes {
             paused: None,
             idempotency,
             has_moved: false,
-            is_stored: false,
+            ticket_key: None,
             terms,
         };
         let mut builder = builder.env("E2B_SANDBOX_ID", &record.id);
