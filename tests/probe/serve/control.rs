@@ -176,6 +176,20 @@ fn a_field_is_obeyed_or_refused_and_a_repeated_create_makes_nothing_new() -> Res
 }
 
 /// The probe guest sends no packet, and `tests/linux/network` has what the rules do.
+/// The SDKs take 404 for an unknown template, and create again after 502 or 503.
+#[test]
+fn a_create_that_fails_is_an_internal_error_and_leaves_nothing() -> Result<()> {
+    require!(Kvm, Root);
+    let workspace = Workspace::with_snapshot()?;
+    let server = serve(&workspace, "")?;
+    // The record is written once the guest runs.
+    fs::remove_dir(workspace.home.join("server/sandboxes"))?;
+    assert_refused(server.client.call("POST", "/v2/sandboxes", json!({}))?, 500, "No such");
+    assert_eq!(list(&server.client, "")?, [""; 0]);
+    eventually("its guest has ended", || Ok(workspace.ps()?.is_empty()))?;
+    Ok(())
+}
+
 #[test]
 fn network_rules_become_the_sandboxes_and_never_open_the_host() -> Result<()> {
     require!(Kvm, Root);

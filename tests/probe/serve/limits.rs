@@ -3,8 +3,11 @@
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD_NO_PAD;
 use calve_tests::prelude::*;
 use calve_tests::workspace::Workspace;
+use ring::digest::{SHA256, digest};
 
 use super::{assert_refused, post, serve};
 
@@ -43,6 +46,29 @@ fn sandboxes_memory_timeouts_and_bodies_are_bounded() -> Result<()> {
         assert_mentions(&status, &[if len < 1 << 30 { " 429 " } else { " 413 " }]);
     }
     Ok(())
+}
+
+#[test]
+fn stalled_signed_uploads_do_not_hold_up_the_owner() -> Result<()> {
+    require!(Kvm, Root);
+    let workspace = Workspace::with_snapshot()?;
+    let server = serve(&workspace, "")?;
+    let (client, sandbox) = (&server.client, server.client.create(json!({}))?);
+    let signed = digest(&SHA256, format!("a:write::{}", sandbox.token).as_bytes());
+    let signature = BASE64_STANDARD_NO_PAD.encode(signed).replace('+', "%2B");
+    let mut uploads = Vec::new();
+    for index in 0..=256 {
+        let mut socket = TcpStream::connect(client.url.trim_start_matches("http://"))?;
+        write!(
+            socket,
+            "POST /files?path=a&signature=v1_{signature} HTTP/1.1\r\nHost: a\r\nExpect: 100-continue\r\n\
+             Content-Type: multipart/form-data; boundary=b\r\nContent-Length: 99\r\n\r\n"
+        )?;
+        let status = BufReader::new(&socket).lines().next().context("there is no reply")??;
+        assert_mentions(&status, &[if index < 256 { " 100 " } else { " 429 " }]);
+        uploads.push(socket);
+    }
+    client.run(&sandbox, &["ping"]).map(drop)
 }
 
 #[test]

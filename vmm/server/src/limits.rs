@@ -54,6 +54,30 @@ impl Drop for Lease {
     }
 }
 
+/// Bounds one kind of a sandbox's requests, by their rate and by how many are under way.
+#[derive(Debug)]
+pub(crate) struct Admission {
+    rate: Rate,
+    under_way: Quota,
+}
+
+impl Admission {
+    const MAX_REQUESTS: u64 = 256;
+
+    pub(crate) fn new(per_second: u32) -> Self {
+        Self { rate: Rate::new(per_second), under_way: Quota::new(Self::MAX_REQUESTS) }
+    }
+
+    /// Counts a request for as long as the result lives.
+    pub(crate) fn admit(&self) -> Result<Lease> {
+        self.rate.admit()?;
+        self.under_way.take(1).ok_or_else(|| {
+            let limit = Self::MAX_REQUESTS;
+            Kind::TooFast.because(format!("the sandbox has {limit} such requests under way"))
+        })
+    }
+}
+
 /// A token bucket that holds one second's requests.
 #[derive(Debug)]
 pub(crate) struct Rate {

@@ -34,13 +34,17 @@ pub(crate) fn handle(app: &App, id: Option<&str>, request: Request) -> Result<Re
         },
         (method @ ("GET" | "POST"), ["files"], named) => {
             let is_download = method == "GET";
-            let entry = match named {
+            let (lease, entry) = match named {
                 Some(entry) if request.header(ACCESS_TOKEN).is_some() => {
-                    authenticate(entry, &request)
+                    let entry = authenticate(entry, &request)?;
+                    (entry.owners_requests.admit()?, entry)
                 }
-                named => find_signer(app, named, &request, is_download),
-            }?;
-            let (lease, entry) = (entry.admit()?, app.sandboxes.awake(entry)?);
+                named => {
+                    let entry = find_signer(app, named, &request, is_download)?;
+                    (entry.signed_requests.admit()?, entry)
+                }
+            };
+            let entry = app.sandboxes.awake(entry)?;
             let reply = match is_download {
                 true => transfer::download(&entry, &request),
                 false => transfer::upload(&app.state, &entry, request),
@@ -53,7 +57,7 @@ pub(crate) fn handle(app: &App, id: Option<&str>, request: Request) -> Result<Re
             let ("POST", [service, name]) = (method, parts) else {
                 return Err(request.no_such_route());
             };
-            let (lease, entry) = (entry.admit()?, app.sandboxes.awake(entry)?);
+            let (lease, entry) = (entry.owners_requests.admit()?, app.sandboxes.awake(entry)?);
             call(Call::new(entry, request), service, name).map(|reply| reply.holding(lease))
         }
         (_, _, None) => Err(unauthenticated()),

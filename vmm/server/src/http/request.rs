@@ -35,6 +35,8 @@ pub(crate) struct Body {
     incoming: Option<Incoming>,
     runtime: Handle,
     part: Bytes,
+    /// Whether the client holds the body back until it is told to go on, which any read does.
+    is_held_back: bool,
     /// How long the client may send nothing.
     pub(crate) stall_timeout: Duration,
 }
@@ -47,6 +49,7 @@ impl Request {
             incoming: Some(incoming),
             runtime: Handle::current(),
             part: Bytes::new(),
+            is_held_back: head.headers.get("expect").is_some_and(|it| it == "100-continue"),
             stall_timeout: STALL_TIMEOUT,
         };
         Self { query: query.into_owned().collect(), head, body }
@@ -138,6 +141,7 @@ impl Body {
 
     fn receive(&mut self) -> Result<()> {
         let Some(incoming) = &mut self.incoming else { return Ok(()) };
+        self.is_held_back = false;
         let next = async { timeout(self.stall_timeout, incoming.frame()).await };
         match self.runtime.block_on(next) {
             Ok(Some(Ok(frame))) => self.part = frame.into_data().unwrap_or_default(),
@@ -162,7 +166,8 @@ impl Read for Body {
 
 impl Drop for Body {
     fn drop(&mut self) {
-        if let Some(mut incoming) = self.incoming.take().filter(|it| !it.is_end_stream()) {
+        let is_coming = |incoming: &Incoming| !self.is_held_back && !incoming.is_end_stream();
+        if let Some(mut incoming) = self.incoming.take().filter(is_coming) {
             let drain = async move { while let Some(Ok(_)) = incoming.frame().await {} };
             self.runtime.spawn(async { timeout(DRAIN_TIMEOUT, drain).await });
         }

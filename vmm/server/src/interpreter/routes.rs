@@ -49,7 +49,7 @@ pub(crate) fn handle(app: &App, id: &str, mut request: Request) -> Result<Reply>
     if !is_allowed {
         return Err(Kind::Unauthenticated.because("the sandbox's token is missing or wrong"));
     }
-    let (lease, entry) = (entry.admit()?, app.sandboxes.awake(entry)?);
+    let (lease, entry) = (entry.owners_requests.admit()?, app.sandboxes.awake(entry)?);
     let interpreter = interpreter_of(&entry, &record);
     match (method.as_str(), &parts[..]) {
         ("POST", ["execute"]) => {

@@ -10,11 +10,8 @@ use calve_sandbox::Sandbox;
 use super::record::Record;
 use super::usage::History;
 use super::watches::Watches;
-use crate::fault::{Kind, Result};
-use crate::limits::{Lease, Quota, Rate};
+use crate::limits::{Admission, Lease, Rate};
 use crate::turns::Turns;
-
-const MAX_REQUESTS: u64 = 256;
 
 pub(crate) struct Entry {
     /// No use of it resumes the sandbox.
@@ -23,9 +20,10 @@ pub(crate) struct Entry {
     pub(super) leases: Mutex<Leases>,
     /// When its deadline may next be acted on. It is `None` while that is being done.
     pub(super) next_attempt: Mutex<Option<Instant>>,
-    rate: Rate,
-    requests: Quota,
-    /// Apart from `rate`, so that a visitor of its site cannot hold up its owner.
+    /// The requests that have shown a token. Signed URLs and visitors of its site count apart, so
+    /// that they cannot hold up its owner.
+    pub(crate) owners_requests: Admission,
+    pub(crate) signed_requests: Admission,
     pub(crate) port_rate: Rate,
     /// The agent's id for the latest process that had each pid.
     pub(crate) process_ids: Mutex<HashMap<u32, u32>>,
@@ -50,8 +48,8 @@ impl Entry {
             record: Mutex::new(Arc::new(record)),
             leases: Mutex::new(leases),
             next_attempt: Mutex::new(Some(Instant::now())),
-            rate: Rate::new(rate),
-            requests: Quota::new(MAX_REQUESTS),
+            owners_requests: Admission::new(rate),
+            signed_requests: Admission::new(rate),
             port_rate: Rate::new(rate),
             process_ids: Mutex::default(),
             listing: Mutex::default(),
@@ -63,14 +61,6 @@ impl Entry {
 
     pub(crate) fn record(&self) -> Arc<Record> {
         lock(&self.record).clone()
-    }
-
-    /// Counts a request that has shown one of its tokens, for as long as the result lives.
-    pub(crate) fn admit(&self) -> Result<Lease> {
-        self.rate.admit()?;
-        self.requests.take(1).ok_or_else(|| {
-            Kind::TooFast.because(format!("the sandbox has {MAX_REQUESTS} requests under way"))
-        })
     }
 
     /// Whether its VM has ended, or it has been removed behind the server's back.
