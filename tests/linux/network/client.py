@@ -1,6 +1,5 @@
 """Runs in a guest. It evaluates each line of input, and prints the result or the error's type."""
 
-import glob
 import http.client
 import io
 import os
@@ -156,7 +155,7 @@ def wheel() -> str:
 
 def pip(*indexes: str) -> list[str]:
     """Has the host's pip download that package."""
-    sys.path += glob.glob("/host/share/python-wheels/pip-*.whl")
+    sys.path.append("/host/lib/python3/dist-packages")
     main = __import__("pip._internal.cli.main", fromlist=["main"]).main
     flags = "-qqq --isolated --no-cache-dir --disable-pip-version-check --retries 0 --timeout 60"
     urls = [f"--extra-index-url={url}" for url in indexes[1:]] + [f"--index-url={indexes[0]}"]

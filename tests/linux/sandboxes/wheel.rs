@@ -26,11 +26,11 @@ fn install_and_run() -> Result<()> {
     let commands = example("README.md")?;
     assert_mentions(&commands, &["pip install calve-*.whl", "--image python:3.13-slim"]);
     let commands = commands.replace("python:3.13-slim", &format!("{address}/app:v1"));
-    // Python's own copy of pip stands in for that of the environment, which is slow to install.
+    // Debian's pip, which is compiled already, stands in for that of the environment.
     let printed = user.sh(&format!(
         r#"export PATH=/usr/bin:/bin HOME=$PWD XDG_CACHE_HOME=$PWD/cache PIP_NO_INDEX=1
         python3 -m venv --without-pip venv; source venv/bin/activate
-        pip() {{ python "$(echo /usr/share/python-wheels/pip-*.whl)/pip" "$@" >&2; }}
+        pip() {{ python /usr/lib/python3/dist-packages/pip "$@" >&2; }}
         {commands}
         calve kernel path; ls venv/bin/calve-jailer; deactivate
         venv/bin/python -c 'import calve; print(calve.Sandbox.list())'"#
