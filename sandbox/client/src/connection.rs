@@ -94,7 +94,12 @@ impl Connection {
                 *lock(&last_used) = SystemTime::now();
                 UnixStream::connect(directory.file(socket))
             };
-            connect().or_else(|error| match waker.as_ref().map(|waker| waker.wake(&directory)) {
+            // A resume that was cut short can leave a socket whose VM is still on its way out.
+            let first_try = match waker.is_some() && directory.is_suspended() {
+                true => Err(io::ErrorKind::NotFound.into()),
+                false => connect(),
+            };
+            first_try.or_else(|error| match waker.as_ref().map(|waker| waker.wake(&directory)) {
                 None | Some(Ok(None) | Err(Error::NotFound(_))) => Err(error),
                 Some(Ok(Some(_awake))) => connect(),
                 Some(Err(error)) => Err(io::Error::other(error)),

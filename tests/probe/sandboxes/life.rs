@@ -1,6 +1,8 @@
 //! Suspending and resuming, checkpoints and rollbacks.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixListener;
 use std::process::Stdio;
 
 use calve_probe::Arena;
@@ -46,6 +48,21 @@ fn a_suspended_sandbox_has_no_process_and_wakes_as_itself() -> Result<()> {
     workspace.sh("calve exec $TAG -- out 0x3f8 0x21; calve suspend $TAG")?;
     workspace.await_no_process()?;
     assert_eq!(workspace.sh("calve logs --console $TAG | tr -dc '~!'")?, "~!");
+    workspace.sh("calve rm $TAG")?;
+    workspace.await_no_trace()
+}
+
+/// A supervisor that is killed in the last step of a resume leaves its VMM listening for a moment.
+#[test]
+fn a_command_for_a_suspended_sandbox_goes_to_no_vm_that_is_left_over() -> Result<()> {
+    require!(Kvm, Root);
+    let workspace = Workspace::with_snapshot()?;
+    workspace.sh("calve clone snap -d --name $TAG; calve suspend $TAG")?;
+    workspace.await_no_process()?;
+    let directory = fs::File::open(workspace.sh("echo home/sandboxes/$TAG@* | xargs realpath")?)?;
+    let left_over = UnixListener::bind(format!("/proc/self/fd/{}/agent", directory.as_raw_fd()))?;
+    std::thread::spawn(move || left_over.accept().map(drop));
+    assert_eq!(workspace.sh("calve exec $TAG -- sum 4")?, stamped_sum());
     workspace.sh("calve rm $TAG")?;
     workspace.await_no_trace()
 }
