@@ -154,8 +154,7 @@ def wheel() -> str:
 
 
 def pip(*indexes: str) -> list[str]:
-    """Has the host's pip download that package."""
-    sys.path.append("/host/lib/python3/dist-packages")
+    """Has the copy of pip beside this file download that package."""
     main = __import__("pip._internal.cli.main", fromlist=["main"]).main
     flags = "-qqq --isolated --no-cache-dir --disable-pip-version-check --retries 0 --timeout 60"
     urls = [f"--extra-index-url={url}" for url in indexes[1:]] + [f"--index-url={indexes[0]}"]

@@ -258,6 +258,8 @@ fn a_guest_reaches_what_its_rules_allow_and_nothing_else() -> Result<()> {
     with_internet(|internet| {
         let workspace = internet.workspace()?;
         let mut client = Client::boot(internet, &workspace, "--share /usr:/host:ro")?;
+        // In the lab, importing it through the share would take minutes.
+        workspace.sh("calve cp /usr/lib/python3/dist-packages/pip box:/srv/")?;
         publish_package(internet, &client.call("wheel()")?)?;
         client.check_under_each(RULES)?;
         check_changes(&mut client)?;
