@@ -180,6 +180,7 @@ fn exec() -> Exec {
         starts_detached: false,
         timeout: Some(TIMEOUT),
         stop_signal: Some(3),
+        has_no_input: true,
     }
 }
 
@@ -284,6 +285,7 @@ fn the_agent_reads_what_the_host_writes() {
         terminal_size: Some(request::TerminalSize { rows: 24, columns: 80 }),
         timeout: Some(TIMEOUT),
         stop_signal: Some(3),
+        has_no_input: true,
     };
     assert_eq!(request::Command::parse(Fields(&fields)).ok(), Some(expected));
 

@@ -50,6 +50,8 @@ pub struct Exec {
     pub timeout: Option<Timeout>,
     /// The signal that asks it to end, in place of a `SIGTERM` to all that it started.
     pub stop_signal: Option<u8>,
+    /// Its input is closed from the start. An agent of version 1 leaves it open.
+    pub has_no_input: bool,
 }
 
 /// Begins a connection's first frame.
@@ -135,7 +137,8 @@ impl Exec {
             .u32(rows.into())
             .u32(columns.into())
             .flag(self.starts_detached);
-        Ok(Timeout::append(self.timeout, frame).u8(self.stop_signal.unwrap_or(0)))
+        frame = Timeout::append(self.timeout, frame);
+        Ok(frame.u8(self.stop_signal.unwrap_or(0)).flag(self.has_no_input))
     }
 
     fn check(&self) -> std::result::Result<(), String> {

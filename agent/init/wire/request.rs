@@ -165,6 +165,8 @@ pub struct Command<'a> {
     pub timeout: Option<Timeout>,
     /// The signal that asks it to end, in place of a `SIGTERM` to all that it started.
     pub stop_signal: Option<u8>,
+    /// Whether its input is closed from the start.
+    pub has_no_input: bool,
 }
 
 impl<'a> Command<'a> {
@@ -180,6 +182,7 @@ impl<'a> Command<'a> {
         let starts_detached = fields.flag()?;
         let timeout = Timeout::parse(&mut fields)?;
         let stop_signal = Some(fields.u8()?).filter(|&signal| signal != 0);
+        let has_no_input = fields.flag()?;
         if arguments.is_empty() {
             return Err(Truncated);
         }
@@ -193,6 +196,7 @@ impl<'a> Command<'a> {
             terminal_size,
             timeout,
             stop_signal,
+            has_no_input,
         })
     }
 }
@@ -220,6 +224,7 @@ mod tests {
             .flag(true)
             .flag(false)
             .u8(0)
+            .flag(false)
             .finish()
             .split_off(HEADER_BYTES)
     }

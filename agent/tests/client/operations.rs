@@ -255,6 +255,7 @@ fn requests_keep_the_form_of_version_1() {
         starts_detached: false,
         timeout: None,
         stop_signal: None,
+        has_no_input: false,
     };
     agent.exec(&exec, None).unwrap().control().resize(2, 3).unwrap();
     let read_only = calve_agent::MountOptions { is_read_only: true, ..Default::default() };
@@ -265,7 +266,7 @@ fn requests_keep_the_form_of_version_1() {
     }
     assert!(agent.attach(None).unwrap().is_none());
     let expected = [
-        "5 1000 1000a 1000 3000B=c 1000d 1000e 1 1 2000 3000 0 0 0",
+        "5 1000 1000a 1000 3000B=c 1000d 1000e 1 1 2000 3000 0 0 0 0",
         "9 9000 2000 3000",
         "\x0c 1000a 1000b 1",
         "2",

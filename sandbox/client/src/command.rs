@@ -24,6 +24,7 @@ pub struct Command<'a> {
     pub(crate) timeout: Option<Duration>,
     kill_after: Option<Duration>,
     tag: String,
+    has_no_input: bool,
     pub(crate) stop_signal: Option<u8>,
 }
 
@@ -56,6 +57,7 @@ impl<'a> Command<'a> {
             timeout: None,
             kill_after: None,
             tag: String::new(),
+            has_no_input: false,
             stop_signal: None,
         }
     }
@@ -119,6 +121,13 @@ impl<'a> Command<'a> {
         self
     }
 
+    /// Starts it with its input closed, which saves a detached process the round trip of
+    /// [`Process::close_input`](crate::Process::close_input). A child then has no `stdin`.
+    pub fn no_input(&mut self) -> &mut Self {
+        self.has_no_input = true;
+        self
+    }
+
     /// Starts it. Dropping the child kills it. If the sandbox is snapshotted meanwhile, the command
     /// is killed in the clones.
     pub fn spawn(&mut self) -> Result<Child> {
@@ -152,7 +161,11 @@ impl<'a> Command<'a> {
     fn start(&self, role: Role) -> Result<Child> {
         let (deadline, timeout) = (deadline_after(self.timeout), self.guest_timeout(role));
         let process = self.send(role, deadline)?;
-        Child::with_timeout(process, deadline, timeout, self.connection.stop_watcher()).with_stdin()
+        let watcher = self.connection.stop_watcher();
+        let mut child = Child::with_timeout(process, deadline, timeout, watcher).with_stdin()?;
+        // Dropping it is what tells the agent in a snapshot from calve 0.1.0.
+        child.stdin.take_if(|_| self.has_no_input);
+        Ok(child)
     }
 
     /// When the guest's agent is to end it.
@@ -186,6 +199,7 @@ impl<'a> Command<'a> {
             ),
             timeout: self.guest_timeout(role),
             stop_signal: self.stop_signal,
+            has_no_input: self.has_no_input,
         };
         let agent = self.connection.agent();
         let started = match role {

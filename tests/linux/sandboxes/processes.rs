@@ -31,6 +31,7 @@ fn processes_can_be_detached_read_fed_ended_and_carried_over() -> Result<()> {
     follow(&workspace, &blocks)?;
     the_command_line_attaches_resizes_and_signals(&workspace)?;
     a_terminal_is_raw_until_the_key_that_leaves(&workspace, &sandbox)?;
+    a_command_without_input_reads_its_end_at_once(&sandbox)?;
     only_the_latest_output_is_kept_but_a_follower_misses_none(&sandbox)?;
     a_timeout_sends_sigterm_and_then_sigkill(&workspace, &sandbox)?;
     a_fork_keeps_only_detached_processes(&workspace, &sandbox)?;
@@ -109,6 +110,22 @@ fn a_terminal_is_raw_until_the_key_that_leaves(
     assert_eq!((calve.wait()?.code(), pty.modes()?), (Some(0), before));
     process.close_input(None)?;
     assert_eq!(stdout(&process, 0)?, "typed\r\ntyped\r\n");
+    Ok(())
+}
+
+fn a_command_without_input_reads_its_end_at_once(sandbox: &Sandbox) -> Result<()> {
+    let mut command = sandbox.command("sh");
+    command.args(["-c", "cat; echo end; exec sleep 1d"]).no_input();
+    let ended = ProcessEvent::Stdout(b"end\n".into());
+    let (process, mut events) = command.spawn_detached()?;
+    assert_eq!(events.next(None)?, ended);
+    assert_eq!(guest_error(process.write(b"late", None)), Some(ErrorKind::BrokenPipe));
+    process.signal(libc::SIGKILL)?;
+    process.wait(None)?;
+
+    let child = command.spawn()?;
+    assert!(child.stdin.is_none());
+    assert_eq!(child.into_events().next(None)?, ended);
     Ok(())
 }
 

@@ -73,11 +73,16 @@ impl Process {
         connection: Connection,
     ) -> Self {
         let Child { pid, error_pipe, stdin, stdout, stderr, terminal } = child;
+        let stdin_inode = rustix::fs::fstat(&stdin).map_or(0, |stat| stat.st_ino);
+        let mut input = Input::new(stdin, terminal.is_some());
+        if command.has_no_input {
+            input.end_unless_connected();
+        }
         Self {
             id,
             is_main: command.is_main,
-            stdin_inode: rustix::fs::fstat(&stdin).map_or(0, |stat| stat.st_ino),
-            input: Input::new(stdin, terminal.is_some()),
+            stdin_inode,
+            input,
             terminal,
             record: None,
             request: None,

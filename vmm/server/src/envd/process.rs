@@ -25,7 +25,6 @@ const BASH: &str = "/bin/bash";
 const MAX_REMEMBERED_PIDS: usize = 1024;
 /// For a client that has set none, and may have gone.
 const INPUT_TIMEOUT: Duration = Duration::from_secs(3600);
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Deserialize)]
 struct Start {
@@ -111,6 +110,8 @@ pub(super) fn start(call: &mut Call) -> Result<Rest> {
         }
         if let Some(Terminal { size }) = &pty {
             command.terminal(size.rows, size.cols);
+        } else if stdin == Some(false) {
+            command.no_input();
         }
         if let Some(timeout) = call.timeout {
             command.timeout(timeout).kill_after(Duration::ZERO);
@@ -129,13 +130,6 @@ pub(super) fn start(call: &mut Call) -> Result<Rest> {
     let (process, events) =
         spawned.map_err(|it| Fault::from(it).recast(Kind::NotFound, Kind::Invalid))?;
     remember(&call.entry, &process);
-    if stdin == Some(false) && pty.is_none() {
-        match process.close_input(Some(CLOSE_TIMEOUT)) {
-            // It may have ended already.
-            Ok(()) | Err(Error::Guest(_)) => {}
-            Err(error) => return Err(error.into()),
-        }
-    }
     Ok(relay(process.pid(), pty.is_some(), events))
 }
 
