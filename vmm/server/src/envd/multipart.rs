@@ -1,11 +1,11 @@
 //! The files of a `multipart/form-data` body as streams, in bounded memory.
 
 use std::io::{self, Read};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::task::Poll;
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::task::{Context, Poll, Waker};
 
 use bytes::{Buf, Bytes};
-use futures_executor::block_on;
 use multer::{Field, Multipart};
 
 use crate::fault::{Fault, Kind, Result, invalid};
@@ -14,11 +14,19 @@ const PART_LEN: usize = 64 << 10;
 /// The parser keeps all that it is given until it finds a boundary or the end of a part's headers.
 const MAX_UNPARSED_LEN: usize = 1 << 20;
 
+/// The parser takes all input that is ready, however much it holds. So it gets some only when it is stuck.
+#[derive(Default)]
+struct Feed {
+    is_stuck: AtomicBool,
+    /// What it has been given in the current step.
+    unparsed_len: AtomicUsize,
+}
+
 /// The content of one file.
 struct Content<'a, 'r> {
     field: Field<'r>,
     part: Bytes,
-    unparsed_len: &'a AtomicUsize,
+    feed: &'a Feed,
 }
 
 /// Calls `store` with the `filename` and the content of each part that is called `file`.
@@ -28,22 +36,19 @@ pub(super) fn for_each_file(
     mut store: impl FnMut(Option<String>, &mut dyn Read) -> Result<()>,
 ) -> Result<()> {
     let boundary = multer::parse_boundary(content_type).map_err(to_fault)?;
-    let (unparsed_len, mut is_parsers_turn) = (&AtomicUsize::new(0), false);
-    let parts = futures_util::stream::poll_fn(move |context| {
-        // It reads for as long as anything is ready, so it is made to wait after each part.
-        if std::mem::replace(&mut is_parsers_turn, false) {
-            context.waker().wake_by_ref();
-            return Poll::Pending;
+    let feed = &Feed::default();
+    let parts = futures_util::stream::poll_fn(move |_| {
+        match feed.is_stuck.swap(false, Ordering::Relaxed) {
+            true => Poll::Ready(feed.read_part(body).transpose()),
+            false => Poll::Pending,
         }
-        is_parsers_turn = true;
-        Poll::Ready(read_part(body, unparsed_len).transpose())
     });
     let mut form = Multipart::new(parts, boundary);
-    while let Some(field) = block_on(form.next_field()).map_err(to_fault)? {
+    while let Some(field) = feed.complete(form.next_field())? {
         // As in Go's parser, which E2B uses. Nothing is percent-decoded.
         let filename = field.file_name().map(|name| name.replace(r"\\", r"\"));
         let is_file = field.name() == Some("file");
-        let mut content = Content { field, part: Bytes::new(), unparsed_len };
+        let mut content = Content { field, part: Bytes::new(), feed };
         if is_file {
             store(filename, &mut content)?;
         }
@@ -52,14 +57,28 @@ pub(super) fn for_each_file(
     Ok(())
 }
 
-fn read_part(body: &mut dyn Read, unparsed_len: &AtomicUsize) -> Result<Option<Vec<u8>>> {
-    let mut part = vec![0; PART_LEN];
-    let len = body.read(&mut part)?;
-    if unparsed_len.fetch_add(len, Ordering::Relaxed) > MAX_UNPARSED_LEN {
-        return invalid("the form has 1 MiB with no content in it");
+impl Feed {
+    /// Runs one step of the parser, which waits for nothing but input.
+    fn complete<T>(&self, step: impl Future<Output = multer::Result<T>>) -> Result<T> {
+        self.unparsed_len.store(0, Ordering::Relaxed);
+        let mut step = pin!(step);
+        loop {
+            match step.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+                Poll::Ready(outcome) => return outcome.map_err(to_fault),
+                Poll::Pending => self.is_stuck.store(true, Ordering::Relaxed),
+            }
+        }
     }
-    part.truncate(len);
-    Ok((len > 0).then_some(part))
+
+    fn read_part(&self, body: &mut dyn Read) -> Result<Option<Vec<u8>>> {
+        let mut part = vec![0; PART_LEN];
+        let len = body.read(&mut part)?;
+        if self.unparsed_len.fetch_add(len, Ordering::Relaxed) > MAX_UNPARSED_LEN {
+            return invalid("the form has 1 MiB with no content in it");
+        }
+        part.truncate(len);
+        Ok((len > 0).then_some(part))
+    }
 }
 
 fn to_fault(error: multer::Error) -> Fault {
@@ -77,8 +96,7 @@ fn to_fault(error: multer::Error) -> Fault {
 impl Read for Content<'_, '_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.part.is_empty() {
-            let part = block_on(self.field.chunk()).map_err(|it| io::Error::other(to_fault(it)))?;
-            self.unparsed_len.store(0, Ordering::Relaxed);
+            let part = self.feed.complete(self.field.chunk()).map_err(io::Error::other)?;
             let Some(part) = part else { return Ok(0) };
             self.part = part;
         }
@@ -109,6 +127,27 @@ mod tests {
     #[test]
     fn a_form_that_never_begins_is_not_collected() {
         assert_eq!(files(io::repeat(b'x')).unwrap_err().kind, Kind::Invalid);
+    }
+
+    #[test]
+    fn small_parts_do_not_make_it_read_ahead() {
+        let small = "--b\r\nContent-Disposition: form-data; name=\"file\"\r\n\r\n1\r\n".repeat(100);
+        let mut body = small.as_bytes().chain(io::repeat(b'x')).take(u64::MAX);
+        let mut count = 0;
+        let outcome = for_each_file("multipart/form-data; boundary=b", &mut body, |_, _| {
+            count += 1;
+            if count < 100 { Ok(()) } else { invalid("enough") }
+        });
+        assert_eq!(outcome.unwrap_err().message, "enough");
+        assert_eq!(u64::MAX - body.limit(), small.len() as u64);
+    }
+
+    /// Wherever a read ends, even within a boundary.
+    #[test]
+    fn a_form_can_be_split_anywhere() {
+        for (start, rest) in (0..FORM.len()).map(|index| FORM.as_bytes().split_at(index)) {
+            assert_eq!(files(Read::chain(start, rest)).unwrap(), files(FORM.as_bytes()).unwrap());
+        }
     }
 
     #[test]
