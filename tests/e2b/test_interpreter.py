@@ -56,6 +56,10 @@ str(x * 7)"""
         sandbox.run_code("x += 1; print('started'); time.sleep(9999)", on_stdout=hang_up)
     with pytest.raises(e2b.TimeoutException):
         sandbox.run_code("while True: pass", timeout=1)
+    assert sandbox.run_code("import re").error is None
+    # No other thread runs during a match.
+    with pytest.raises(e2b.TimeoutException):
+        sandbox.run_code("re.match('(a+)+$', 'a' * 99 + 'b')", timeout=3)
     later = "async def g(): return x, os.environ['A']\nawait g()"
     assert sandbox.run_code(later).text == "(7, 'sandbox')"
     assert sandbox.commands.list() == []
@@ -113,6 +117,8 @@ pandas.DataFrame({"a": [1.5, None], "b": pandas.to_datetime(["2020-01-02"] * 2)}
     assert (base64.b64decode(figure.png)[:4], figure.is_main_result) == (b"\x89PNG", False)
     assert table.data == {"a": [1.5, None], "b": ["2020-01-02T00:00:00"] * 2}
     assert ("<table" in table.html, table.is_main_result) == (True, True)
+    code = "display([object()]); {1: pandas.Series([2]).values, 'b': float('nan')}"
+    assert [it.json for it in rich.run_code(code).results] == [None, {"1": [2], "b": None}]
 
 
 def test_the_guides_program_prints_what_the_guide_shows() -> None:

@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use calve_sandbox::{Error, Process, ProcessEvent, ProcessEvents, ProcessExit};
+use rustix::process::Signal;
 use serde_json::json;
 
 use crate::credentials::new_id;
@@ -107,7 +108,9 @@ impl Drop for Execution<'_> {
     fn drop(&mut self) {
         if !self.is_over {
             // Any request takes the place of the one before.
-            let _ = self.process.write(b"\n{}\n", Some(WRITE_TIMEOUT));
+            let written = self.process.write(b"\n{}\n", Some(WRITE_TIMEOUT));
+            // Other programs ignore this signal, and so does a kernel that is still starting.
+            let _ = written.and_then(|()| self.process.signal(Signal::URG.as_raw()));
         }
     }
 }

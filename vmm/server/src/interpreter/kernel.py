@@ -1,6 +1,7 @@
 """Runs code for the host, in one namespace, with IPython if the guest has it.
 
 A request is a line of JSON on standard input, and interrupts the one before if that still runs.
+SIGURG says that one is waiting.
 Each line on standard output is a request's id, a space, and a message in the form of E2B's code
 interpreter. The code's own streams are pipes, so its child processes are heard too.
 """
@@ -41,6 +42,8 @@ FORMATS = {
     "application/javascript": "javascript",
     "e2b/data": "data",
 }
+# Well within what the host takes for a whole result.
+MAX_JSON_LEN = 16 << 20
 COLOR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -48,6 +51,19 @@ def plain_value(value: object) -> object:
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     return getattr(value, "isoformat", value.__str__)()
+
+
+def json_form(value: object) -> object:
+    """A list or a dict in JSON's types, or None if it holds something that has no such form."""
+
+    def convert(item: Any) -> object:
+        return item.tolist() if hasattr(item, "tolist") else item.isoformat()
+
+    try:
+        text = json.dumps(value, default=convert)
+    except Exception:
+        return None
+    return json.loads(text) if len(text) <= MAX_JSON_LEN else None
 
 
 def to_json(message: dict[str, Any]) -> str:
@@ -176,6 +192,8 @@ def ipython(channel: Channel) -> Callable[[str, int], None]:
         table: Any = getattr(sys.modules.get("pandas"), "DataFrame", ())
         if isinstance(value, table):
             formats["e2b/data"] = {str(name): column.tolist() for name, column in value.items()}
+        elif isinstance(value, (list, dict)):
+            formats.setdefault("application/json", json_form(value))
         return formats, metadata
 
     def ignore(*args: object, **options: object) -> None:
@@ -221,6 +239,7 @@ class Kernel:
         self.requests: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self.latest: dict[str, Any] = {}
         self.is_running = False
+        self.is_interrupted = False
         self.sandbox_env: dict[str, str] = {}
 
     def listen(self) -> None:
@@ -230,19 +249,28 @@ class Kernel:
                 if self.is_running:
                     # As at a terminal, the programs that it is waiting for get the signal too.
                     os.killpg(0, signal.SIGINT)
+                    self.is_interrupted = True
                 self.requests.put(self.latest)
 
     def on_interrupt(self, *_: object) -> None:
         if self.is_running:
             raise KeyboardInterrupt
 
+    def let_listener_run(self, *_: object) -> None:
+        """Code such as a regular expression's keeps the GIL, but runs the handlers of signals."""
+        deadline = time.monotonic() + 10
+        while self.is_running and not self.is_interrupted and time.monotonic() < deadline:
+            time.sleep(0.01)
+
     def serve(self) -> None:
-        # The threads inherit the mask, so that the signal wakes this one.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        # The threads inherit the mask, so that the signals wake this one.
+        signals = [signal.SIGINT, signal.SIGURG]
+        signal.pthread_sigmask(signal.SIG_BLOCK, signals)
         for work in self.listen, self.channel.pump:
             threading.Thread(target=work, daemon=True).start()
         signal.signal(signal.SIGINT, self.on_interrupt)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        signal.signal(signal.SIGURG, self.let_listener_run)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
         try:
             run = ipython(self.channel)
         except ImportError:
@@ -264,6 +292,7 @@ class Kernel:
         try:
             with variables(request["env"]):
                 try:
+                    self.is_interrupted = False
                     self.is_running = True
                     if request is self.latest:
                         run(request["code"], count)
