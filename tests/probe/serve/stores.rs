@@ -36,6 +36,14 @@ fn a_paused_sandbox_goes_on_at_either_server_and_never_at_both() -> Result<()> {
             assert_eq!(list(idle, "")?, [""; 0]);
         }
     }
+    // A server that cannot resume it leaves it to the other.
+    for (broken, workspace, working) in [(b, &other, a), (a, &one, b)] {
+        pause(broken, &sandbox)?;
+        workspace.sh("truncate -s 0 home/sandboxes/a*/saved/suspended/state")?;
+        assert_eq!(connect(broken, &sandbox)?.status, 500);
+        assert_eq!(connect(working, &sandbox)?.status, 201);
+        assert_eq!(read_word(working, &sandbox)?, 4);
+    }
     pause(b, &sandbox)?;
     let ticket = store.join(format!("{}.ticket", sandbox.id));
     let sealed = fs::read(&ticket)?;

@@ -235,6 +235,24 @@ impl Sandboxes {
         handoff.write(&record.id, &handoff.own_name, None)
     }
 
+    /// If it cannot be resumed here, the other servers get their offer back.
+    pub(super) fn claim_and_resume(&self, entry: &Entry) -> Result<()> {
+        let record = entry.record();
+        let claim = || {
+            let read = self.handoff_of(&record).map(|it| it.read(&record.id, Some(&record)));
+            let offered = read.transpose()?.flatten().and_then(|ticket| ticket.paused);
+            self.claim(&record).map(|()| offered)
+        };
+        // One that has just come from the store is running.
+        let offered = claim().inspect_err(|_| drop(suspend(entry, None)))?;
+        entry.sandbox.resume().map_err(|error| {
+            if let Some(offered) = offered.filter(|_| entry.sandbox.info().is_suspended) {
+                let _ = self.offer(&offered);
+            }
+            error.into()
+        })
+    }
+
     /// Whether the store's copy of a paused sandbox is past its retention too.
     pub(super) fn has_lapsed(&self, record: &Record) -> Result<bool> {
         let Some(handoff) = self.handoff_of(record) else { return Ok(false) };

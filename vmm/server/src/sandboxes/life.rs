@@ -90,9 +90,7 @@ impl Sandboxes {
             Some(lease) => lease,
             None => self.take_memory(entry.record().terms.profile.memory_mib)?,
         };
-        // One that has just come from the store is running.
-        self.claim(&entry.record()).inspect_err(|_| drop(suspend(&entry, None)))?;
-        entry.sandbox.resume()?;
+        self.claim_and_resume(&entry)?;
         lock(&entry.leases).memory = Some(memory);
         self.change(&entry, |record| (record.paused, record.ends) = (None, after(now(), timeout)))?;
         set_time_to_live(&entry, timeout)?;
