@@ -97,7 +97,7 @@ class Host:
     def kill_server(self) -> None:
         pid, self.server_pid = self.server_pid, None
         if pid:
-            self.sh(f"kill -KILL {pid}")
+            self.sh(f"kill -KILL {pid}; flock home/server true")
 
     def restart_server(self) -> None:
         self.kill_server()

@@ -195,7 +195,15 @@ fn run_command(
         Err(Error::CannotRun(cause)) if cause.kind() == ErrorKind::NotFound => spawn("/bin/sh"),
         spawned => spawned,
     };
-    let (mut events, mut output) = (child?.into_events(), Transcript::default());
+    let mut output = Transcript::default();
+    let mut events = match child {
+        // On a busy host, a short timeout can pass before the command has started.
+        Err(Error::TimedOut) => {
+            output.add_line("[timed out]");
+            return Ok(outcome(false, output, Vec::new()));
+        }
+        child => child?.into_events(),
+    };
     let failure = loop {
         let is_late = events.deadline().is_some_and(|deadline| deadline <= Instant::now());
         match events.next(Some(CHECK_INTERVAL)) {
