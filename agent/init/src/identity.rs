@@ -23,6 +23,11 @@ const MESSAGE: &str = "/run/calve/identity";
 
 /// Ends the line of `/etc/hosts` that the next identity replaces.
 const HOSTS_MARK: &[u8] = b" # calve";
+/// `localhost` is IPv4 alone, for clients that try only one address and servers on `0.0.0.0`.
+const LOOPBACK_HOSTS: [(&str, &str); 2] = [
+    ("localhost", "127.0.0.1\tlocalhost\n"),
+    ("ip6-localhost", "::1\tip6-localhost ip6-loopback\n"),
+];
 /// Debian's address for the name of a host that has no other.
 const OWN_LOOPBACK: Ipv4Addr = Ipv4Addr::new(127, 0, 1, 1);
 
@@ -153,10 +158,15 @@ fn reseed(urandom: &File, entropy: [u8; 32]) -> rustix::io::Result<()> {
 
 fn updated_hosts(old: &[u8], address: Ipv4Addr, hostname: &[u8]) -> Vec<u8> {
     let mut hosts = Vec::new();
-    // Container images leave this file empty, for their runtime to fill.
-    if old.trim_ascii().is_empty() {
-        hosts.extend_from_slice(b"127.0.0.1\tlocalhost\n");
-    } else {
+    // Container images leave these out, for their runtime to add.
+    for (name, line) in LOOPBACK_HOSTS {
+        let entries = lines(old).filter_map(|line| line.split(|&byte| byte == b'#').next());
+        if entries.flat_map(|it| it.split(u8::is_ascii_whitespace)).all(|it| it != name.as_bytes())
+        {
+            hosts.extend_from_slice(line.as_bytes());
+        }
+    }
+    if !old.trim_ascii().is_empty() {
         for line in lines(old.trim_ascii_end()).filter(|line| !line.ends_with(HOSTS_MARK)) {
             hosts.extend_from_slice(line);
             hosts.push(b'\n');
@@ -216,15 +226,24 @@ mod tests {
         String::from_utf8(updated_hosts(old.as_bytes(), OWN_LOOPBACK, hostname.as_bytes())).unwrap()
     }
 
+    const LOOPBACK: &str = "127.0.0.1\tlocalhost\n::1\tip6-localhost ip6-loopback\n";
+
     #[test]
-    fn an_empty_hosts_file_gets_localhost() {
-        assert_eq!(hosts(" \n", "a"), "127.0.0.1\tlocalhost\n127.0.1.1\ta # calve\n");
+    fn a_hosts_file_gets_the_loopbacks_names_that_it_lacks() {
+        for (old, new) in [
+            (" \n", LOOPBACK),
+            ("# localhost\n", &format!("{LOOPBACK}# localhost\n")),
+            ("::1 localhost ip6-localhost\n", "::1 localhost ip6-localhost\n"),
+        ] {
+            assert_eq!(hosts(old, "a"), format!("{new}127.0.1.1\ta # calve\n"));
+        }
     }
 
     #[test]
     fn a_clone_replaces_only_its_parents_line_of_the_hosts_file() {
         let parent = hosts("10.0.0.9 db", "parent") + "10.0.0.8 added\n";
-        assert_eq!(hosts(&parent, "b"), "10.0.0.9 db\n10.0.0.8 added\n127.0.1.1\tb # calve\n");
+        let expected = format!("{LOOPBACK}10.0.0.9 db\n10.0.0.8 added\n127.0.1.1\tb # calve\n");
+        assert_eq!(hosts(&parent, "b"), expected);
     }
 
     #[test]

@@ -67,6 +67,10 @@ fn an_image_runs_as_under_docker_and_its_init_is_process_1() -> Result<()> {
     assert_eq!(lines, [&init[..], &["parent"], &init, &["clone", "parent", "clone"]].concat());
     let refusal = workspace.refusal("calve clone snap -v root:/etc/hostname -- true")?;
     assert_mentions(&refusal, &["/etc/hostname", "a file"]);
+
+    workspace.scratch.file("wrapper", "#!/bin/sh\necho $$; exit\nexec /init\n")?;
+    let wrapped = format!("chmod 755 wrapper; {run} -v wrapper:/wrapper:ro -- /wrapper");
+    assert_eq!(workspace.sh(&wrapped)?, "1");
     Ok(())
 }
 

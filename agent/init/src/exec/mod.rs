@@ -1,6 +1,7 @@
 //! The programs that the host has started.
 
 mod history;
+mod init_system;
 mod input;
 mod linger;
 mod output;

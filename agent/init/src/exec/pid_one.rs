@@ -15,9 +15,9 @@ use rustix::mount::{self, MountFlags, MountPropagationFlags as Propagation, Unmo
 use rustix::process::Pid;
 use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
+use super::init_system::InitSystem;
 use crate::failure::{Context, Failure, Result};
-use crate::files::{self, as_path};
-use crate::{child, fd, identity, procfs, ready};
+use crate::{child, fd, files, identity, procfs, ready};
 
 const OWN_PID_NAMESPACE: &str = "/proc/self/ns/pid";
 /// `SIGRTMIN+3`. At `SIGTERM`, systemd only executes itself again.
@@ -46,14 +46,14 @@ impl Namespaces {
             let both = open("ns/pid").ok().zip(open("ns/mnt").ok());
             return Ok(both.map_or(Self::OfAgent, |(pids, mounts)| Self::OfInit { pids, mounts }));
         }
-        let Some(is_required) = wants_to_be_init(command) else { return Ok(Self::OfAgent) };
+        let Some(InitSystem { is_required, is_systemd }) = InitSystem::of(command) else {
+            return Ok(Self::OfAgent);
+        };
         if !Path::new(OWN_PID_NAMESPACE).exists() {
             let lacking = Failure::missing_kernel_option("PID_NS");
             return if is_required { Err(lacking) } else { Ok(Self::Unavailable) };
         }
-        let program = as_path(command.arguments[0]);
-        let program = program.canonicalize().unwrap_or_else(|_| program.into());
-        Ok(Self::New { is_for_systemd: program.ends_with("systemd") })
+        Ok(Self::New { is_for_systemd: is_systemd })
     }
 
     pub(super) fn are_new(&self) -> bool {
@@ -106,22 +106,6 @@ impl Namespaces {
     }
 }
 
-/// `None` if it does not, and else whether the user has said so.
-fn wants_to_be_init(command: &Command) -> Option<bool> {
-    if !command.is_main {
-        return None;
-    }
-    let mut variables = command.environment.iter().rev();
-    match variables.find_map(|variable| variable.strip_prefix(b"CALVE_PID1=")) {
-        Some(b"0") => None,
-        Some([_, ..]) => Some(true),
-        _ => {
-            let name = as_path(command.arguments[0]).file_name()?;
-            (name == "init" || name == "systemd").then_some(false)
-        }
-    }
-}
-
 /// Gives it a `/proc` with its own pids, and its own cgroup as the root of the hierarchy.
 fn make_mounts() -> rustix::io::Result<()> {
     const CGROUPS: &str = "/sys/fs/cgroup";
@@ -152,26 +136,4 @@ fn prepare_for_systemd() -> Result {
 fn unshare(flags: UnshareFlags) -> rustix::io::Result<()> {
     // SAFETY: only unsharing the fd table is unsound, and no caller asks for that.
     unsafe { unshare_unsafe(flags) }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn wants(program: &str, variables: &[&str], is_main: bool) -> Option<bool> {
-        let environment = variables.iter().map(|it| it.as_bytes()).collect();
-        let arguments = vec![program.as_bytes()];
-        wants_to_be_init(&Command { arguments, environment, is_main, ..Command::default() })
-    }
-
-    #[test]
-    fn a_main_process_is_an_init_by_its_name_unless_the_variable_decides() {
-        for program in ["/init", "/sbin/init", "systemd"] {
-            assert_eq!(wants(program, &[], true), Some(false));
-            assert_eq!(wants(program, &["CALVE_PID1=1", "CALVE_PID1=0"], true), None);
-            assert_eq!(wants(program, &["CALVE_PID1=1"], false), None);
-        }
-        assert_eq!(wants("/bin/dumb-init", &["CALVE_PID1="], true), None);
-        assert_eq!(wants("sh", &["CALVE_PID1=1"], true), Some(true));
-    }
 }
