@@ -132,7 +132,7 @@ mod tests {
     #[test]
     fn small_parts_do_not_make_it_read_ahead() {
         let small = "--b\r\nContent-Disposition: form-data; name=\"file\"\r\n\r\n1\r\n".repeat(100);
-        let mut body = small.as_bytes().chain(io::repeat(b'x')).take(u64::MAX);
+        let mut body = Read::chain(small.as_bytes(), io::repeat(b'x')).take(u64::MAX);
         let mut count = 0;
         let outcome = for_each_file("multipart/form-data; boundary=b", &mut body, |_, _| {
             count += 1;
