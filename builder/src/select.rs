@@ -38,11 +38,12 @@ pub(crate) fn select(source: &dyn Source, copy: &Copy) -> Result<Vec<Selection>>
     copy.excludes.iter().try_for_each(|pattern| exclusions.add(pattern))?;
     let (mut selections, mut count) = (Vec::new(), 0);
     for written in &copy.sources {
-        let (start, only) = match written.split_once("/./") {
+        let (start, kept) = match written.split_once("/./") {
             _ if !copy.keeps_parents => (&**written, None),
-            Some((start, rest)) => (start, Some(Pattern::new(rest)?)),
-            None => ("", Some(Pattern::new(written)?)),
+            Some((start, rest)) => (start, Some(rest)),
+            None => ("", Some(&**written)),
         };
+        let only = kept.map(Pattern::new).transpose()?;
         require(source, written, copy.from.is_none())?;
         for mut selection in matches(source, start)? {
             if selection.found.is_directory() {
@@ -51,6 +52,11 @@ pub(crate) fn select(source: &dyn Source, copy: &Copy) -> Result<Vec<Selection>>
                     Walk { source, top, only, exclusions: &exclusions, space: MAX_FILES - count };
                 walk.add_below(b"", &mut selection.below)?;
                 count += selection.below.len();
+                match kept.filter(|_| selection.below.is_empty()) {
+                    Some(kept) if Glob::has_wildcard(kept.as_bytes()) => continue,
+                    Some(kept) => refuse_linked_parent(source, top, kept)?,
+                    None => {}
+                }
             } else if exclusions.excludes(&selection.name) {
                 continue;
             }
@@ -71,6 +77,19 @@ pub(crate) fn require(source: &dyn Source, written: &str, is_context: bool) -> R
         "that stage or image"
     };
     invalid(format!("{} is not in {place}", quoted(written)))
+}
+
+/// `--parents` follows no symlink, and would leave such a file out.
+fn refuse_linked_parent(source: &dyn Source, top: &[u8], kept: &str) -> Result<()> {
+    let parent = clean(&join(top, split(&clean(kept.as_bytes())).0));
+    match source.follow(&parent).during(|| format!("read {}", quoted(&parent)))? {
+        Some((real, _)) if real != parent => invalid(format!(
+            "--parents cannot keep {}, which leads through a symlink; name {} in its place",
+            quoted(parent),
+            quoted(real)
+        )),
+        _ => Ok(()),
+    }
 }
 
 fn matches(source: &dyn Source, written: &str) -> Result<Vec<Selection>> {

@@ -27,6 +27,7 @@ mod options;
 mod registry;
 mod rootfs;
 mod seal;
+mod signal;
 mod source;
 mod stream;
 
@@ -39,5 +40,6 @@ pub use kernel::{
 };
 pub use options::{Options, Phase, Progress, Pull};
 pub use rootfs::Image;
+pub use signal::parse_signal;
 pub use source::oci::Config;
 pub use source::unpacked::{FileInfo, FileKind, Unpacked, Visit, read_archive};

@@ -100,7 +100,8 @@ fn heredocs_of(text: &str) -> Vec<Heredoc> {
     let (mut heredocs, mut is_arithmetic) = (Vec::new(), false);
     for word in words {
         // There `<<` is a shift.
-        is_arithmetic = (is_arithmetic || word.contains("((")) && !word.contains("))");
+        let has_unquoted = |text| word.split(['\'', '"']).step_by(2).any(|it| it.contains(text));
+        is_arithmetic = (is_arithmetic || has_unquoted("((")) && !has_unquoted("))");
         if !is_arithmetic && !word.ends_with("))") {
             heredocs.extend(Heredoc::opened_by(word));
         }

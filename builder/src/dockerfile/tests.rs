@@ -87,6 +87,7 @@ fn only_what_docker_takes_for_a_continuation_or_a_heredoc_is_one() {
             matches!(&kinds[..], [Kind::Run { command: Command::Shell(it), .. }, _] if it == line)
         );
     }
+    assert_eq!(kinds("FROM a\nRUN sed -E 's/((a|b)c)//' f && cat <<A\nhello\nA\nUSER u").len(), 2);
     let kinds = kinds("#Escape = `\nFROM a\nWORKDIR c:\\\nUSER a`\nb\n# escape=\\");
     assert_eq!(kinds, [Kind::Workdir("c:\\".into()), Kind::User("ab".into())]);
 }

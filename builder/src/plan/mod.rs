@@ -6,7 +6,7 @@ mod scope;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use calve_image::{Layer, Layered};
+use calve_image::{Layer, Layered, parse_signal};
 
 use self::scope::Scope;
 use crate::dockerfile::{self, Dockerfile, Instruction, Kind};
@@ -223,7 +223,10 @@ impl Planner<'_, '_> {
                 scope.config.working_dir = scope.absolute(&self.expand(word, scope)?)
             }
             Kind::User(word) => scope.config.user = self.expand(word, scope)?,
-            Kind::StopSignal(word) => scope.config.stop_signal = self.expand(word, scope)?,
+            Kind::StopSignal(word) => match self.expand(word, scope)? {
+                name if parse_signal(&name).is_some() => scope.config.stop_signal = name,
+                name => return invalid(format!("{} is not a signal", quoted(name))),
+            },
             Kind::Cmd(command) => scope.set_cmd(command),
             Kind::Entrypoint(command) => scope.set_entrypoint(command),
             Kind::Shell(shell) => scope.config.shell = shell.clone(),

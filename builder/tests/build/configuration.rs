@@ -102,6 +102,7 @@ fn a_faulty_dockerfile_runs_nothing() {
         ),
         ("COPY --chmod=999 a b", "line 3: \"999\" is not a mode"),
         ("COPY missing /", "line 3: \"missing\" is not in the context"),
+        ("STOPSIGNAL SIGQIUT", "line 3: \"SIGQIUT\" is not a signal"),
         ("EXPOSE http", "line 3: \"http\" is not a port"),
         ("ENV A=\"${B:?set it}\"", "line 3: B has no value: \"set it\""),
         ("RUN --mount=type=tmpfs true", "line 3: a --mount needs a target"),

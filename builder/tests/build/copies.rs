@@ -32,6 +32,15 @@ fn files_and_directories_go_where_docker_documents() {
 }
 
 #[test]
+fn parents_that_lead_nowhere_are_reported() {
+    let project = Project::new(&format!("{FILES}; ln -s d/sub short"));
+    let failure = project.failure("FROM scratch\nCOPY --parents /short/e.txt /");
+    assert_mentions(&failure, &["line 2", "through a symlink", "d/sub"]);
+    let image = project.build("FROM scratch\nCOPY --parents short/*.txt /");
+    assert_eq!((&*image.list(""), &*image.warnings[0]), ("", "no file matches \"short/*.txt\""));
+}
+
+#[test]
 fn owners_come_from_the_flags_the_user_or_the_stage_that_had_the_file() {
     let image = Project::new(&format!("{FILES}; ln d/c.md d/same")).build(
         "FROM scratch AS users

@@ -56,7 +56,6 @@ mod progress;
 mod sandbox;
 mod secrets;
 mod settings;
-mod signal;
 mod snapshot;
 mod source;
 mod start;

@@ -129,7 +129,7 @@ impl Boot {
         let entry_point = if config.entrypoint == [""] { &[] } else { &config.entrypoint[..] };
         self.image_command = ImageCommand {
             entry_point: entry_point.iter().map(OsString::from).collect(),
-            stop_signal: crate::signal::parse(&config.stop_signal),
+            stop_signal: calve_image::parse_signal(&config.stop_signal),
             default_args: config.cmd.iter().map(OsString::from).collect(),
         };
     }

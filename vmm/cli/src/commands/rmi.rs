@@ -6,7 +6,7 @@ use calve_sandbox::Home;
 use crate::process::report;
 use crate::status;
 
-/// Remove images, and the layers that no other image has
+/// Remove images, and the layers that no other named image has
 #[derive(clap::Args)]
 #[command(after_help = "\
 Sandboxes and snapshots that came from an image do not need it.

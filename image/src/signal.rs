@@ -11,7 +11,7 @@ const RTMIN: u8 = 34;
 const RTMAX: u8 = 64;
 
 /// The signal that an image's `StopSignal` names, such as `SIGQUIT`, `3` or `SIGRTMIN+3`.
-pub(crate) fn parse(text: &str) -> Option<u8> {
+pub fn parse_signal(text: &str) -> Option<u8> {
     let upper = text.trim().to_ascii_uppercase();
     let name = upper.strip_prefix("SIG").unwrap_or(&upper);
     let offset = |rest: &str| if rest.is_empty() { Some(0) } else { rest.parse::<i8>().ok() };
@@ -25,12 +25,12 @@ pub(crate) fn parse(text: &str) -> Option<u8> {
 
 #[cfg(test)]
 mod tests {
-    use super::parse;
+    use super::parse_signal;
 
     #[test]
     fn a_signal_is_a_name_a_number_or_a_real_time_offset() {
         let good = ["SIGQUIT", "winch", "SIGPWR", "9", "SIGRTMIN+3", "RTMAX-1", "SIGRTMIN"];
-        assert_eq!(good.map(parse), [3, 28, 30, 9, 37, 63, 34].map(Some));
-        assert_eq!(["", "0", "65", "SIGRTMAX+1", "SIGNONE", "ééé"].map(parse), [None; 6]);
+        assert_eq!(good.map(parse_signal), [3, 28, 30, 9, 37, 63, 34].map(Some));
+        assert_eq!(["", "0", "65", "SIGRTMAX+1", "SIGNONE", "ééé"].map(parse_signal), [None; 6]);
     }
 }
