@@ -110,7 +110,7 @@ impl Group {
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    let (clock, default_rounds) = clock()?;
+    let (clock, default_rounds) = clock(&options.only)?;
     let rounds = options.rounds.unwrap_or(default_rounds);
     let setup = Setup::new(&options.kernel, &options.disk, rounds)?;
     let calve = setup.install(CALVE, &options.calve)?;
@@ -193,13 +193,14 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 
 /// Says what a millisecond is here, and how many samples a row needs. The lab is slow, but its
 /// figures repeat.
-fn clock() -> Result<(&'static str, u32)> {
+fn clock(groups: &[Group]) -> Result<(&'static str, u32)> {
     let is_set = |name| env::var_os(name).is_some_and(|value| !value.is_empty());
     match (is_set("CALVE_LAB"), is_set("LAB_SLOW_CLOCK")) {
         (false, _) => Ok(("real time", 15)),
         (true, true) => {
             Ok(("the lab's instruction clock, where 1 ms is a million instructions", 3))
         }
+        (true, false) if matches!(groups, [Group::Serve]) => Ok(("none, as nothing is timed", 1)),
         (true, false) => bail!("times in the lab mean nothing unless it has LAB_SLOW_CLOCK=1"),
     }
 }
