@@ -17,7 +17,7 @@ use super::Sandboxes;
 use super::entry::Entry;
 use super::life::suspend;
 use super::record::{Record, TicketKey};
-use super::start::launch;
+use super::start::{from_start, launch};
 use crate::credentials::{ApiKey, is_id, new_id, random_bytes};
 use crate::error::{During, Error};
 use crate::fault::{Fault, Kind, Result};
@@ -249,7 +249,7 @@ impl Sandboxes {
             if let Some(offered) = offered.filter(|_| entry.sandbox.info().is_suspended) {
                 let _ = self.offer(&offered);
             }
-            error.into()
+            from_start(error)
         })
     }
 

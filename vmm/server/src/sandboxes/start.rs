@@ -150,9 +150,14 @@ impl Sandboxes {
 }
 
 pub(super) fn launch(builder: Builder, id: &str) -> Result<Sandbox> {
+    builder.name(id).label(LABEL, "").start().map_err(from_start)
+}
+
+/// A VM that does not start is the server's fault, and does not mean that the sandbox has gone.
+pub(super) fn from_start(error: calve_sandbox::Error) -> Fault {
     use calve_sandbox::Error::{GuestEnded, Stopped};
-    builder.name(id).label(LABEL, "").start().map_err(|error| match error {
+    match error {
         GuestEnded { message, .. } | Stopped { message, .. } => Kind::Internal.because(message),
         other => other.into(),
-    })
+    }
 }
