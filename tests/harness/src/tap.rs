@@ -1,15 +1,17 @@
 //! A tap interface, and the host's end of it as a packet socket.
 #![allow(unsafe_code)]
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::mem::zeroed;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use calve_probe::ETHER_TYPE;
 use libc::{c_int, c_short, ifreq};
+use rustix::net::netdevice::name_to_index;
 use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
@@ -32,10 +34,12 @@ impl Tap {
     pub fn new(namespace: &Namespace, name: &str) -> Result<Self> {
         ensure!(name.len() < libc::IFNAMSIZ, "{name:?} is too long for an interface's name");
         let tap = namespace.enter(|| {
-            create(name)?;
             let (family, flags) = (AddressFamily::PACKET, SocketFlags::CLOEXEC);
             let tap =
                 Self { socket: rustix::net::socket_with(family, SocketType::RAW, flags, None)? };
+            if name_to_index(&tap.socket, name).is_err() {
+                create(name)?;
+            }
             tap.bring_up(name)?;
             tap.bind(name)?;
             tap.set_timeout(TIMEOUT)?;
@@ -90,7 +94,7 @@ impl Tap {
         let address = libc::sockaddr_ll {
             sll_family: libc::AF_PACKET as u16,
             sll_protocol: ETHER_TYPE.to_be(),
-            sll_ifindex: rustix::net::netdevice::name_to_index(&self.socket, name)? as c_int,
+            sll_ifindex: name_to_index(&self.socket, name)? as c_int,
             sll_hatype: 0,
             sll_pkttype: 0,
             sll_halen: 0,
@@ -104,13 +108,14 @@ impl Tap {
     }
 }
 
+/// In a process of its own. A child that another thread was starting would inherit the tap's fd
+/// until its `exec`, and keep the VMM from attaching.
 fn create(name: &str) -> Result<()> {
-    let tun = File::options().read(true).write(true).open("/dev/net/tun")?;
-    let mut request = request_for(name);
-    request.ifr_ifru.ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI) as c_short;
-    interface_ioctl(&tun, libc::TUNSETIFF as _, &mut request)?;
-    // SAFETY: this ioctl takes an integer.
-    Ok(check_status(unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETPERSIST, 1) })?)
+    let mut command = Command::new("ip");
+    let output = command.args(["tuntap", "add", name, "mode", "tap"]).output();
+    let output = output.context("cannot run ip, which is in iproute2")?;
+    ensure!(output.status.success(), "{command:?} gave {output:?}");
+    Ok(())
 }
 
 fn request_for(name: &str) -> ifreq {
