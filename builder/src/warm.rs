@@ -83,6 +83,8 @@ fn await_ready_call(sandbox: &Sandbox, is_over: &AtomicBool) -> Result<()> {
     while !is_over.load(Ordering::Relaxed) {
         match sandbox.wait_until_ready(Some(READY_CALL_TIMEOUT)) {
             Err(SandboxError::TimedOut) => {}
+            // The main process has ended. Its last output and its exit are still on their way.
+            Err(SandboxError::Guest(_)) => thread::sleep(POLL_INTERVAL),
             outcome => return Ok(outcome?),
         }
     }

@@ -131,8 +131,11 @@ fn a_snapshot_waits_for_the_ready_call_and_is_not_made_without_it() -> Result<()
         let start = r#"FROM scratch\nCOPY busybox /\nSHELL ["/busybox", "sh", "-c"]\nCMD"#;
         format!("printf '{start} {command}' | {BUILD} -f - --snapshot snap {flags} app")
     };
-    let ended = workspace.exits_with(1, &build("echo broken; exit 3", ""))?;
-    assert_mentions(&ended.stderr, &["broken\n", "status 3 before it was ready"]);
+    // A child that holds the output open delays the exit, so the wait for the call fails first.
+    for command in ["echo broken; exit 3", "/busybox sleep 1d & echo broken; exit 3"] {
+        let ended = workspace.exits_with(1, &build(command, ""))?;
+        assert_mentions(&ended.stderr, &["broken\n", "status 3 before it was ready"]);
+    }
     workspace.exits_with(124, &build("/busybox sleep 1d", "--timeout 1s"))?;
     workspace.sh("test ! -e snap")?;
 
