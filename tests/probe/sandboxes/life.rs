@@ -67,6 +67,21 @@ fn a_command_for_a_suspended_sandbox_goes_to_no_vm_that_is_left_over() -> Result
     workspace.await_no_trace()
 }
 
+/// Until its supervisor has retired the saved state, the sandbox counts as suspended.
+#[test]
+fn a_resume_waits_for_the_last_step_of_one_whose_client_was_killed() -> Result<()> {
+    require!(Kvm, Root);
+    let workspace = Workspace::with_snapshot()?;
+    workspace.sh(r#"calve clone snap -d --name $TAG; calve suspend $TAG; calve resume $TAG
+        cd home/sandboxes/$TAG@*; mkdir saved/suspended
+        calve resume $TAG &
+        while kill -0 $! && flock -n saved true; do sleep 0.01; done
+        rmdir saved/suspended; wait $!"#)?;
+    assert_eq!(workspace.sh("calve exec $TAG -- sum 4")?, stamped_sum());
+    workspace.sh("calve rm $TAG")?;
+    workspace.await_no_trace()
+}
+
 #[test]
 fn a_suspended_clone_outlasts_its_snapshot_and_a_restart_but_not_its_deadline() -> Result<()> {
     require!(Kvm, Root);

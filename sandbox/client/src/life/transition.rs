@@ -41,9 +41,13 @@ impl<'a> Transition<'a> {
         let states = SavedStates::create(directory).and_then(SavedStates::locked);
         let (states, deadline) = (states.map_err(from_protocol)?, Instant::now() + SETTLE_TIMEOUT);
         loop {
+            let is_starting = directory.is_starting();
             let is_reachable = directory.file(Directory::AGENT).exists();
+            let has_vm = (is_starting || is_reachable) && directory.is_live().unwrap_or(false);
             let record = current_record(directory, name)?;
-            if is_reachable || record.info.is_suspended || record.stop().is_some() {
+            // The VM of a resume whose client was killed either ends or takes over.
+            let is_settled = if record.info.is_suspended { !has_vm } else { is_reachable };
+            if is_settled || record.stop().is_some() {
                 return Ok(Self { home, directory, states, record });
             }
             if Instant::now() >= deadline {
