@@ -207,5 +207,10 @@ pub(crate) fn size(directory: &Path) -> u64 {
 fn is_in_use(directory: &Path) -> bool {
     // NFS gives an exclusive lock only on a file that is open for writing.
     let open = |name| File::options().read(true).write(true).open(directory.join(name));
-    open(MEMORY_ARRIVING).or_else(|_| open(MEMORY)).is_ok_and(|memory| memory.try_lock().is_err())
+    open(MEMORY_ARRIVING).or_else(|_| open(MEMORY)).is_ok_and(|memory| is_locked(&memory))
+}
+
+pub(crate) fn is_locked(file: &File) -> bool {
+    // Closing is not enough while a child that another thread forked has yet to exec.
+    file.try_lock().map(|()| file.unlock()).is_err()
 }

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use calve_memory::page_server::{self, Connection, Request};
 
+use crate::cache::is_locked;
 use crate::directory;
 use crate::error::{Error, Result, cannot};
 use crate::location::Location;
@@ -50,8 +51,7 @@ impl Entry {
 
     /// Whether [`Self::fetch`] has succeeded, and a page server is still running.
     pub fn is_streaming(&self) -> bool {
-        let is_locked = |directory: File| directory.try_lock().is_err();
-        self.server.is_some() && File::open(&self.directory).is_ok_and(is_locked)
+        self.server.is_some() && File::open(&self.directory).is_ok_and(|it| is_locked(&it))
     }
 
     /// Waits for the part of the snapshot that `request` names. If no page server is running, this

@@ -1,6 +1,6 @@
 //! What the cache holds, and the removal of what nothing uses. Neither needs any free disk space.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
@@ -59,8 +59,8 @@ impl Cache {
 }
 
 fn is_locked(path: &Path) -> bool {
-    let locked = File::open(path).map(|file| file.try_lock());
-    matches!(locked, Ok(Err(fs::TryLockError::WouldBlock)))
+    let locked = Lock::take(path, |directory| Ok(directory.try_lock()?));
+    locked.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
 }
 
 fn remove_entry(path: &Path) -> io::Result<()> {

@@ -202,7 +202,9 @@ impl Contents for WorkingSets {
             let name = entry.file_name().into_encoded_bytes();
             let is_id = name.len() == Self::ID_DIGITS && name.iter().all(u8::is_ascii_hexdigit);
             if is_id && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-                found.push((entry.path(), Self::lock_if_idle(&entry.path()).is_none()));
+                // Closing is not enough while a child that another thread forked has yet to exec.
+                let is_idle = Self::lock_if_idle(&entry.path()).map(|it| it.unlock()).is_some();
+                found.push((entry.path(), !is_idle));
             }
         }
         Ok(found)
