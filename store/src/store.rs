@@ -224,6 +224,7 @@ impl Store {
 fn retry<T>(timeout: Duration, attempt: impl Fn() -> Result<T>) -> Result<T> {
     let (started, mut first_brief_failure, mut pause) = (Instant::now(), None, FIRST_PAUSE);
     loop {
+        let began = Instant::now();
         let error = match attempt() {
             Ok(value) => return Ok(value),
             Err(error) => error,
@@ -231,10 +232,11 @@ fn retry<T>(timeout: Duration, attempt: impl Fn() -> Result<T>) -> Result<T> {
         let left = timeout.saturating_sub(started.elapsed());
         let left = match error.retry {
             Retry::Never => Duration::ZERO,
-            Retry::Briefly => left
-                .min(BRIEF_TIMEOUT.saturating_sub(
-                    first_brief_failure.get_or_insert_with(Instant::now).elapsed(),
-                )),
+            // A slow attempt does not use up the time, since it may have begun too early to work.
+            Retry::Briefly => {
+                let first_failure = *first_brief_failure.get_or_insert_with(Instant::now);
+                left.min(BRIEF_TIMEOUT.saturating_sub(began.duration_since(first_failure)))
+            }
             Retry::IfReachedBefore | Retry::UntilTimeout => left,
         };
         if left.is_zero() {
