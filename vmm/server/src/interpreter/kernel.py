@@ -82,7 +82,7 @@ class Channel:
         self.request_id = "-"
         self.pid = os.getpid()
         self.host = open(os.dup(1), "wb")  # noqa: SIM115
-        self.messages: queue.SimpleQueue[tuple[str, threading.Event]] = queue.SimpleQueue()
+        self.messages: queue.SimpleQueue[tuple[str, queue.SimpleQueue[None]]] = queue.SimpleQueue()
         self.wakeups, self.waker = os.pipe()
         self.streams: dict[int, tuple[str, codecs.IncrementalDecoder]] = {}
         for fd, name in (1, "stdout"), (2, "stderr"):
@@ -101,10 +101,11 @@ class Channel:
             with contextlib.suppress(Exception):
                 stream.flush()
         if os.getpid() == self.pid:
-            is_sent = threading.Event()
-            self.messages.put((to_json(message), is_sent))
+            # An interrupt could leave the lock of a threading.Event held.
+            receipt: queue.SimpleQueue[None] = queue.SimpleQueue()
+            self.messages.put((to_json(message), receipt))
             os.write(self.waker, b".")
-            is_sent.wait()
+            receipt.get()
 
     def send_result(self, formats: dict[str, Any], is_main: bool) -> None:
         fields = {FORMATS[kind]: value for kind, value in formats.items() if kind in FORMATS}
@@ -132,9 +133,9 @@ class Channel:
                     if text:
                         now = time.time_ns()
                         self.write(json.dumps({"type": name, "text": text, "timestamp": now}))
-            for message, is_sent in messages:
+            for message, receipt in messages:
                 self.write(message)
-                is_sent.set()
+                receipt.put(None)
 
     def write(self, message: str) -> None:
         self.host.write(f"{self.request_id} {message}\n".encode())
