@@ -49,7 +49,7 @@ impl Sandboxes {
                     let message = "this Idempotency-Key was used for a different request";
                     return Err(Kind::Conflict.because(message));
                 }
-                Some([same, _]) if same == key => return Ok(Some(entry)),
+                Some([same, _]) if same == key && !entry.has_stopped() => return Ok(Some(entry)),
                 _ => {}
             }
         }
