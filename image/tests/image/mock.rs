@@ -1,10 +1,9 @@
 //! Pulls from scripted servers on loopback: tokens, redirects and failures.
 
 use std::collections::BTreeSet;
-use std::fs::{self, Permissions};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
-use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -188,8 +187,9 @@ fn a_credential_helper_gives_a_password_or_an_identity_token() {
             registry.address,
             json!({"Username": user, "Secret": "b"})
         );
-        let helper = fixture.write("bin/docker-credential-calve-test", script);
-        fs::set_permissions(helper, Permissions::from_mode(0o755)).unwrap();
+        // If this process wrote it, another test's child could inherit it open: ETXTBSY.
+        let helper = fixture.path("bin/docker-credential-calve-test");
+        run(Command::new("install").arg("-D").arg(fixture.write("helper", script)).arg(helper));
         run(fixture.child(&registry.image()).env("PATH", fixture.path("bin")));
         assert_eq!(
             Fs::checked(&fixture.pull(&registry.image()).unwrap()).read("greeting"),

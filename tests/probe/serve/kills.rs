@@ -136,6 +136,8 @@ fn kill_repeatedly(workspace: &Workspace, flags: &str) -> Result<()> {
             thread::sleep(Duration::from_micros(rng.u64(..20_000)));
             let mut current = shared.server.write().unwrap();
             server = None;
+            // A child that it was starting has its lock until that child's exec.
+            workspace.sh("flock home/server true")?;
             *current = (server.insert(serve(workspace, flags)?).client.clone(), current.1 + 1);
             anyhow::Ok(())
         });

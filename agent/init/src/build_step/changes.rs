@@ -144,45 +144,78 @@ fn write_file<'a>(
 
 #[cfg(test)]
 mod tests {
-    use std::process::Command;
+    // These start no process, which would hold the fds of other tests open until its exec.
+    use std::os::unix::fs::{PermissionsExt, symlink};
 
     use super::super::apply::apply;
     use super::*;
 
-    fn sh(directory: &Path, script: &str) -> String {
-        let output = Command::new("sh").args(["-ec", script]).current_dir(directory).output();
-        let output = output.unwrap();
-        assert!(output.status.success(), "{output:?}");
-        String::from_utf8(output.stdout).unwrap()
+    fn write(root: &Path, path: &str, content: &str) -> io::Result<()> {
+        fs::create_dir_all(root.join(path).with_file_name(""))?;
+        fs::write(root.join(path), content)
+    }
+
+    fn change(root: &Path) -> io::Result<()> {
+        let at = |path| root.join(path);
+        let modified = at("edited").metadata()?.modified()?;
+        write(root, "edited", "EDITED")?;
+        File::open(at("edited"))?.set_modified(modified)?;
+        ["gone", "replaced", "remade"].map(at).iter().try_for_each(fs::remove_dir_all)?;
+        ["second", "file"].map(at).iter().try_for_each(fs::remove_file)?;
+        fs::rename(at("moved"), at("there"))?;
+        symlink("there", at("replaced"))?;
+        write(root, "remade/b", "")?;
+        fs::create_dir(at("file"))?;
+        fs::hard_link(at("linked"), at("file/link"))?;
+        rustix::fs::mkfifoat(rustix::fs::CWD, at("fifo"), 0o644.into())?;
+        fs::set_permissions(at("linked"), fs::Permissions::from_mode(0o4711))
+    }
+
+    /// A line for each path, but those in `etc`.
+    fn describe(root: &Path, directory: &Path) -> io::Result<Vec<String>> {
+        let mut lines = Vec::new();
+        for entry in fs::read_dir(root.join(directory))? {
+            let path = directory.join(entry?.file_name());
+            let (place, stat) = (root.join(&path), root.join(&path).symlink_metadata()?);
+            if path == Path::new("etc") {
+                continue;
+            } else if stat.is_dir() {
+                lines.extend(describe(root, &path)?);
+            }
+            let content = stat.is_file().then(|| fs::read_to_string(&place)).transpose()?;
+            let (numbers, target) = ((stat.mode(), stat.nlink(), stat.mtime()), place.read_link());
+            lines.push(format!("{path:?} {numbers:?} {:?} {content:?}", target.ok()));
+        }
+        lines.sort();
+        Ok(lines)
     }
 
     #[test]
-    fn the_changes_turn_a_copy_of_the_old_directory_into_the_new_one() {
-        let top = tempfile::tempdir().unwrap();
+    fn the_changes_turn_a_copy_of_the_old_directory_into_the_new_one() -> io::Result<()> {
+        let top = tempfile::tempdir()?;
         let [new, old, saved] = ["new", "old", "listing"].map(|name| top.path().join(name));
-        sh(
-            top.path(),
-            "mkdir new; cd new; mkdir -p etc gone/sub moved/sub replaced/sub remade
-            for file in same edited linked unlinked file remade/a moved/sub/b gone/sub/c replaced/sub/d
-            do echo $file >$file; done
-            ln unlinked second; cp -a . ../old",
-        );
-        Listing::of(&new).unwrap().save(&saved).unwrap();
-        sh(
-            &new,
-            "cp -p edited ../time; echo EDITED >edited; touch -r ../time edited
-            rm -r gone replaced remade second file; mv moved there; ln -s there replaced
-            mkdir file remade; touch remade/b; ln linked file/link; mkfifo fifo; chmod 4711 linked",
-        );
-        let (before, mut changes) = (Listing::load(&saved).unwrap(), Vec::new());
-        sh(top.path(), "echo provided | tee old/etc/hosts >new/etc/hosts; echo 1 >>new/etc/hosts");
-        Listing::of(&new).unwrap().write_changes(&before, &new, &mut changes).unwrap();
-        apply(&mut &changes[..], &old).unwrap();
+        let pass_on_changes = |before: Listing| {
+            let mut changes = Vec::new();
+            Listing::of(&new).unwrap().write_changes(&before, &new, &mut changes).unwrap();
+            apply(&mut &changes[..], &old).unwrap();
+            let [old, new] = [&old, &new].map(|root| describe(root, Path::new("")).unwrap());
+            assert_eq!(old, new);
+            changes
+        };
+        let files =
+            "same edited linked unlinked file remade/a moved/sub/b gone/sub/c replaced/sub/d";
+        files.split(' ').try_for_each(|path| write(&new, path, path))?;
+        fs::hard_link(new.join("unlinked"), new.join("second"))?;
+        write(&new, "etc/hosts", "")?;
+        write(&old, "etc/hosts", "provided")?;
+        pass_on_changes(Listing(BTreeMap::new()));
 
-        assert_eq!(sh(top.path(), "cat old/etc/hosts; rm */etc/hosts"), "provided\n");
-        let describe =
-            "find . ! -name etc -printf '%p %y %m %n %l %Ts\\n' | sort; grep -r . | sort";
-        assert_eq!(sh(&old, describe), sh(&new, describe));
+        Listing::of(&new).unwrap().save(&saved).unwrap();
+        change(&new)?;
+        write(&new, "etc/hosts", "changed")?;
+        let changes = pass_on_changes(Listing::load(&saved).unwrap());
+        assert_eq!(fs::read_to_string(old.join("etc/hosts"))?, "provided");
         assert!(!changes.windows(4).any(|bytes| bytes == b"same"));
+        Ok(())
     }
 }
