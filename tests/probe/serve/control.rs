@@ -5,7 +5,7 @@ use calve_harness::e2b::Remote;
 use calve_tests::prelude::*;
 use calve_tests::workspace::Workspace;
 
-use super::{assert_refused, info, list, post, read_word, serve, write_word};
+use super::{assert_refused, info, list, on_every_page, post, read_word, serve, write_word};
 
 #[test]
 fn a_sandbox_keeps_its_state_through_pauses_forks_and_snapshots() -> Result<()> {
@@ -57,7 +57,8 @@ fn a_sandbox_keeps_its_state_through_pauses_forks_and_snapshots() -> Result<()> 
         assert_eq!(read_word(client, sandbox)?, expected);
     }
 
-    post(client, &b, "/pause", json!({}))?.success()?;
+    post(client, &b, "/pause", json!({"requireHealthyGuest": true}))?.success()?;
+    assert_eq!(list(client, "state=paused")?, [b.id.as_str()]);
     assert!(client.run(&a, &["poweroff"]).is_err());
     eventually("the guest's end is seen", || Ok(info(client, &a)?.status == 404))?;
     assert_refused(client.call("DELETE", &a.path(""), Value::Null)?, 404, "not found");
@@ -139,6 +140,29 @@ fn the_list_is_filtered_ordered_and_paged() -> Result<()> {
 }
 
 #[test]
+fn snapshots_are_listed_by_name_and_by_source_in_pages() -> Result<()> {
+    require!(Kvm, Root);
+    let workspace = Workspace::with_snapshot()?;
+    let server = serve(&workspace, "")?;
+    let client = &server.client;
+    let [one, other] = [client.create(json!({}))?, client.create(json!({}))?];
+    for (source, name) in [(&one, "a:v1"), (&other, "a:v2"), (&one, "b")] {
+        post(client, source, "/snapshots", json!({"name": name}))?.success()?;
+    }
+    for (query, expected) in [
+        ("limit=2", &["b:default", "a:v2", "a:v1"][..]),
+        ("limit=1&name=a", &["a:v2", "a:v1"]),
+        ("name=a%3Av1", &["a:v1"]),
+        (&format!("sandboxID={}", one.id), &["b:default", "a:v1"]),
+        (&format!("sandboxID={}&name=b", other.id), &[]),
+    ] {
+        let listed = on_every_page(client, &format!("/snapshots?{query}"), "snapshotID")?;
+        assert_eq!(listed, expected, "{query}");
+    }
+    Ok(())
+}
+
+#[test]
 fn a_field_is_obeyed_or_refused_and_a_repeated_create_makes_nothing_new() -> Result<()> {
     require!(Kvm, Root);
     let workspace = Workspace::with_snapshot()?;
@@ -175,7 +199,6 @@ fn a_field_is_obeyed_or_refused_and_a_repeated_create_makes_nothing_new() -> Res
     Ok(())
 }
 
-/// The probe guest sends no packet, and `tests/linux/network` has what the rules do.
 /// The SDKs take 404 for an unknown template, and create again after 502 or 503.
 #[test]
 fn a_create_that_fails_is_an_internal_error_and_leaves_nothing() -> Result<()> {
@@ -190,6 +213,7 @@ fn a_create_that_fails_is_an_internal_error_and_leaves_nothing() -> Result<()> {
     Ok(())
 }
 
+/// The probe guest sends no packet, and `tests/linux/network` has what the rules do.
 #[test]
 fn network_rules_become_the_sandboxes_and_never_open_the_host() -> Result<()> {
     require!(Kvm, Root);

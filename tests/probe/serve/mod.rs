@@ -43,14 +43,18 @@ fn info(client: &Client, sandbox: &Remote) -> Result<Reply> {
     client.call("GET", &sandbox.path(""), Value::Null)
 }
 
-/// The ids on every page of the list.
 fn list(client: &Client, query: &str) -> Result<Vec<String>> {
+    on_every_page(client, &format!("/v2/sandboxes?{query}"), "sandboxID")
+}
+
+/// One field of each item of a paged list, whose `target` has a query.
+fn on_every_page(client: &Client, target: &str, field: &str) -> Result<Vec<String>> {
     let (mut ids, mut token) = (Vec::new(), String::new());
     loop {
-        let path = format!("/v2/sandboxes?{query}&nextToken={token}");
+        let path = format!("{target}&nextToken={token}");
         let mut response = client.send("GET", &path, &[("x-api-key", &client.key)], ())?;
         let page: Vec<Value> = serde_json::from_str(&response.body_mut().read_to_string()?)?;
-        ids.extend(page.iter().filter_map(|it| it["sandboxID"].as_str()).map(String::from));
+        ids.extend(page.iter().filter_map(|it| it[field].as_str()).map(String::from));
         let Some(next) = response.headers().get("x-next-token") else { return Ok(ids) };
         token = next.to_str()?.into();
     }
