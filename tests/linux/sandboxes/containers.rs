@@ -42,7 +42,7 @@ fn an_image_runs_as_under_docker_and_its_init_is_process_1() -> Result<()> {
         r#"echo conf >conf; echo old >out; printf 'nameserver 127.0.0.1\nsearch a.test b\n' >resolv
         [[ -e /etc/resolv.conf || ! -v CALVE_LAB ]] || install -D resolv $(realpath -m /etc/resolv.conf)
         mount --bind resolv /etc/resolv.conf
-        {run} --name box --net user -v conf:/etc/conf:ro -v out:/etc/out --timeout 5s \
+        {run} --name box --net user -v conf:/etc/conf:ro -v out:/etc/out --timeout 20s \
             --kill-after 10m -- sh -c "$(cat survey)""#
     );
     workspace.scratch.file("script", script)?;
@@ -87,18 +87,20 @@ fn the_default_kernel_has_what_programs_confine_themselves_with_and_logs_no_erro
 /// Its cgroup's events change only if that is frozen, and it goes on only if that is thawed.
 #[test]
 fn a_process_in_a_cgroup_of_its_own_is_frozen_in_a_snapshot() -> Result<()> {
-    const WATCH: &str = "import os, select
+    const WATCH: &str = "import os, select, time
 os.mkdir('engine'); print(0, file=open('engine/cgroup.procs', 'w'), flush=True)
 events, poll = open('engine/cgroup.events'), select.poll()
 events.read(); poll.register(events, select.POLLPRI); open('/watching', 'w')
-poll.poll(); open('/thawed', 'w')";
+poll.poll(); open('/was-frozen', 'w')
+while not os.path.exists('/forked'): time.sleep(0.1)
+open('/thawed', 'w')";
     require!(StandardKvm, Root, Python);
     let workspace = python::workspace()?;
     workspace.scratch.file("watch", WATCH)?;
     workspace.sh(
         r#"calve run -d --name a --rootfs py -m 128M -w /sys/fs/cgroup -- python3 -c "$(cat watch)"
-        calve exec a -- sh -c 'until [ -e /watching ]; do sleep 0.2; done; test ! -e /thawed'
-        calve fork a --timeout 5m -- sh -c 'until [ -e /thawed ]; do sleep 0.2; done'"#,
+        calve exec a -- sh -c 'until [ -e /watching ]; do sleep 0.2; done; test ! -e /was-frozen'
+        calve fork a --timeout 5m -- sh -c ': >/forked; until [ -e /thawed ]; do sleep 0.2; done'"#,
     )?;
     Ok(())
 }

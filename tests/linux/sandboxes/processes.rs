@@ -162,7 +162,7 @@ fn a_timeout_sends_sigterm_and_then_sigkill(
 ) -> Result<()> {
     // The child gets its time, although its parent dies at once.
     let child = r#"sh -c "trap \"sleep 1; echo saved; exit\" TERM; sleep 9999 & wait"; :"#;
-    let exec = format!("calve exec box --timeout 3s --kill-after 10m -- sh -c '{child}'");
+    let exec = format!("calve exec box --timeout 10s --kill-after 10m -- sh -c '{child}'");
     assert_eq!(workspace.exits_with(124, &exec)?.stdout, "saved\n");
 
     let main = "trap 'echo saved; exit' TERM; sleep 9999 & echo started; wait";

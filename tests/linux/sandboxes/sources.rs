@@ -85,6 +85,8 @@ fn an_image_brings_its_environment_and_entry_point_and_is_pulled_once() -> Resul
     assert_eq!(workspace.sh(&format!("{run} --env END=! -- you"))?, "hello you in /bin!");
     let replaced = format!("{run} --pull never --entrypoint /bin/busybox -- echo plain");
     assert_eq!(workspace.sh(&replaced)?, "plain");
+    assert_eq!(workspace.sh(&format!("{run} --entrypoint '' -- /bin/busybox echo none"))?, "none");
+    assert_mentions(&workspace.refusal(&format!("{run} --pull always"))?, &[&address]);
     assert_eq!(workspace.sh("calve images -q")?, format!("{address}/app:v1"));
     assert_eq!(workspace.sh("calve rmi $(calve images -q); calve images --json")?, "[]");
     assert_mentions(&workspace.refusal(&format!("{run} --pull never"))?, &["not on this host"]);
