@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 import mcp
-from host import REPOSITORY, Host, eventually
+from host import REPOSITORY, TIMEOUT, Host, eventually
 
 TOOLS = "checkpoint fork read_file remove rollback run_code run_command write_file"
 PNG = b"\x89PNG\r\n\x1a\n\xff"
@@ -54,6 +54,17 @@ async def act_as_an_agent(session: Any) -> None:
     assert "NameError" in await call("run_code", True, code="y")
 
 
+async def cancel_a_command(session: Any) -> None:
+    async def run(command: str, timeout: int = TIMEOUT) -> None:
+        result = await session.call_tool("run_command", {"command": command, "timeout": timeout})
+        assert not result.is_error, result
+
+    endless = asyncio.create_task(run("echo $$ >/pid; exec sleep 1d", 10 * TIMEOUT))
+    await run("until [ -s /pid ]; do sleep 0.1; done")
+    endless.cancel()
+    await run("while kill -0 $(cat /pid); do sleep 0.1; done")
+
+
 def test_an_agent_works_undoes_and_forks_and_leaves_nothing(host: Host) -> None:
     page = (REPOSITORY / "docs/guides/mcp.md").read_text()
     shown = json.loads(re.findall(r"```json\n(.*?)```", page, re.DOTALL)[0])["mcpServers"]["calve"]
@@ -65,6 +76,7 @@ def test_an_agent_works_undoes_and_forks_and_leaves_nothing(host: Host) -> None:
         async with mcp.stdio_client(server) as streams, mcp.ClientSession(*streams) as session:
             await session.initialize()
             await act_as_an_agent(session)
+            await cancel_a_command(session)
 
     asyncio.run(connect())
     eventually(lambda: "sb-" not in host.sh("calve ps"))

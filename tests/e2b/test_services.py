@@ -5,6 +5,7 @@ import json
 import socket
 import struct
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 import e2b
@@ -116,18 +117,19 @@ def test_links_full_disks_and_what_is_refused(sandbox: Any) -> None:
         e2b.Sandbox.create(network={"egress_proxy": {"address": "a.test:1"}})
 
 
-def start(sandbox: Any, script: str, **headers: str) -> Any:
-    message = json.dumps({"process": {"cmd": "sh", "args": ["-c", script]}}).encode()
+def start(sandbox: Any, script: str, tag: str | None = None, **headers: str) -> Any:
+    message = json.dumps({"process": {"cmd": "sh", "args": ["-c", script]}, "tag": tag}).encode()
     frame = struct.pack(">BI", 0, len(message)) + message
     return fetch("POST", "/process.Process/Start", envd_headers(sandbox) | headers, iter([frame]))
 
 
-def test_a_quiet_stream_has_keepalives_and_its_deadline_is_no_exit(sandbox: Any) -> None:
-    def frames(response: Any) -> Iterator[tuple[int, Any]]:
-        while header := response.read(5):
-            flags, length = struct.unpack(">BI", header)
-            yield flags, json.loads(response.read(length))
+def frames(response: Any) -> Iterator[tuple[int, Any]]:
+    while header := response.read(5):
+        flags, length = struct.unpack(">BI", header)
+        yield flags, json.loads(response.read(length))
 
+
+def test_a_quiet_stream_has_keepalives_and_its_deadline_is_no_exit(sandbox: Any) -> None:
     with start(sandbox, "read a", **{"Keepalive-Ping-Interval": "1"}) as response:
         events = frames(response)
         pid = next(events)[1]["event"]["start"]["pid"]
@@ -138,6 +140,25 @@ def test_a_quiet_stream_has_keepalives_and_its_deadline_is_no_exit(sandbox: Any)
     with start(sandbox, "sleep 1d", **{"Connect-Timeout-Ms": "200"}) as response:
         _, (flags, end) = frames(response)
         assert (flags, end["error"]["code"]) == (2, "deadline_exceeded")
+
+
+def test_a_process_is_found_by_its_tag_and_can_catch_sigterm(sandbox: Any) -> None:
+    script = "trap 'exit 9' TERM; touch trapping; sleep 1d & wait"
+    with start(sandbox, script, tag="mine") as response:
+        eventually(lambda: sandbox.files.exists("trapping"))
+        headers = envd_headers(sandbox) | {"Content-Type": "application/json"}
+        for tag, status in ("other", 404), ("mine", 200):
+            message = json.dumps({"process": {"tag": tag}, "signal": "SIGNAL_SIGTERM"})
+            assert answer("POST", "/process.Process/SendSignal", headers, message)[0] == status
+        *_, (_, end), _ = frames(response)
+        assert end["event"]["end"]["exitCode"] == 9
+
+
+def test_metrics_are_those_between_two_times(sandbox: Any) -> None:
+    time, second = sandbox.get_metrics()[-1].timestamp, timedelta(seconds=1)
+    assert [it.timestamp for it in sandbox.get_metrics(start=time, end=time)] == [time]
+    assert sandbox.get_metrics(end=time - second) == []
+    assert sandbox.get_metrics(start=time + 2 * TIMEOUT * second) == []
 
 
 def test_large_files_and_unread_output_take_little_of_the_servers_memory(
