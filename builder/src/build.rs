@@ -43,12 +43,21 @@ pub struct Build {
 
 /// An image that was built. It cannot be pruned while this lives.
 #[derive(Debug)]
-pub struct Built(Registered);
+pub struct Built {
+    cache: Cache,
+    image: Layered,
+    registered: Registered,
+}
 
 impl Built {
     /// Its id, which [`Builder::from_image`] takes as it does a name.
     pub fn id(&self) -> &str {
-        &self.0.id
+        &self.registered.id
+    }
+
+    /// Gives it a name, as [`Build::tag`] does.
+    pub fn tag(&self, name: &str) -> Result<()> {
+        Ok(self.cache.tag(name, &self.image)?)
     }
 }
 
@@ -203,9 +212,9 @@ impl Build {
             &Options::default(),
             &mut event::of_cache(report),
         )?;
-        let registered = cache.register(&image)?;
-        self.tags.iter().try_for_each(|name| cache.tag(name, &image))?;
-        Ok(Built(registered))
+        let built = Built { cache: cache.clone(), registered: cache.register(&image)?, image };
+        self.tags.iter().try_for_each(|name| built.tag(name))?;
+        Ok(built)
     }
 
     fn plan(

@@ -61,3 +61,17 @@ def test_a_template_is_built_started_tagged_and_built_upon(host: Host, tmp_path:
     assert not Template.exists("other")
     assert e2b.Sandbox.delete_snapshot("app")
     assert "calve-template" not in host.sh("calve images")
+
+
+def test_steps_outlast_a_failed_start_and_run_again_if_they_skip_the_cache() -> None:
+    def has_run(template: Any, **options: bool) -> bool:
+        log: list[Any] = []
+        template = template.run_cmd("echo $((6 * 7))").set_start_cmd("exit 5", "false")
+        with pytest.raises(e2b.BuildException, match="status 5"):
+            Template.build(template, "failing", on_build_logs=log.append, **SIZE, **options)
+        return "42" in [entry.message for entry in log]
+
+    assert has_run(Template().from_image("tiny"))
+    assert not has_run(Template().from_image("tiny"))
+    assert has_run(Template().from_image("tiny").skip_cache())
+    assert has_run(Template().from_image("tiny"), skip_cache=True)

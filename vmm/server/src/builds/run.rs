@@ -99,7 +99,7 @@ impl Plan {
     pub(super) fn run(&self) -> Status {
         let outcome = self.build_image().map_err(|error| self.blame(&error)).and_then(|image| {
             let failed = |message| Status::Failed { step: "finalize".into(), message };
-            self.save_snapshot(image.id()).map_err(|fault| failed(fault.message))
+            self.save_snapshot(&image).map_err(|fault| failed(fault.message))
         });
         let fields = json!({"template": self.job.name.name, "succeeded": outcome.is_ok()});
         logging::write("built", fields);
@@ -113,7 +113,6 @@ impl Plan {
         let (config, size, text) = (self.config.clone(), self.job.size, self.dockerfile.text());
         let mut build = Build::new(&self.context)
             .dockerfile_content(text.as_str())
-            .tag(&self.built.image)
             .home(self.config.home.clone())
             .sandbox(move |builder| configure(&config, size, builder));
         if text.contains(NEWLINE_ARG) {
@@ -123,9 +122,9 @@ impl Plan {
         build.run(&mut |event| self.report(event))
     }
 
-    fn save_snapshot(&self, image: &str) -> Result<()> {
+    fn save_snapshot(&self, image: &calve_builder::Built) -> Result<()> {
         self.job.announce("[finalize] starting the template, and waiting until it is ready");
-        let builder = configure(&self.config, self.job.size, Builder::from_image(image));
+        let builder = configure(&self.config, self.job.size, Builder::from_image(image.id()));
         let ready = self.built.ready_command.as_deref().map(|it| self.dockerfile.shell_line(it));
         let (ready, timeout) = (ready.as_deref().or(Some("true")), Some(READY_TIMEOUT));
         let sandbox = calve_builder::warm_up(&builder, ready, timeout, &mut |it| self.report(it))
@@ -142,6 +141,8 @@ impl Plan {
             profile,
             origin: Origin::Build(self.built.clone()),
         };
+        // Removing a name removes its layers, which the next try needs if the start has failed.
+        image.tag(&self.built.image).map_err(|error| Kind::Internal.because(error.to_string()))?;
         self.templates.publish(&sandbox, saved)
     }
 
