@@ -15,6 +15,7 @@ use std::time::SystemTime;
 use calve_snapshot::directory::{DirectoryReader, MEMORY, MEMORY_ARRIVING};
 
 use crate::directory::{self, MANIFEST, read_manifest};
+use crate::entry::is_locked;
 use crate::error::cannot;
 use crate::hash::Hash;
 use crate::{Entry, Error, Result, Store, manifest, seal, settings};
@@ -208,9 +209,4 @@ fn is_in_use(directory: &Path) -> bool {
     // NFS gives an exclusive lock only on a file that is open for writing.
     let open = |name| File::options().read(true).write(true).open(directory.join(name));
     open(MEMORY_ARRIVING).or_else(|_| open(MEMORY)).is_ok_and(|memory| is_locked(&memory))
-}
-
-pub(crate) fn is_locked(file: &File) -> bool {
-    // Closing is not enough while a child that another thread forked has yet to exec.
-    file.try_lock().map(|()| file.unlock()).is_err()
 }

@@ -12,7 +12,6 @@ use std::time::Duration;
 
 use calve_memory::page_server::{self, Connection, Request};
 
-use crate::cache::is_locked;
 use crate::directory;
 use crate::error::{Error, Result, cannot};
 use crate::location::Location;
@@ -112,4 +111,9 @@ impl Entry {
         let _ = thread::Builder::new().stack_size(64 << 10).spawn(move || server.wait());
         Ok(connection)
     }
+}
+
+pub(crate) fn is_locked(file: &File) -> bool {
+    // Closing is not enough while a child that another thread forked has yet to exec.
+    file.try_lock().map(|()| file.unlock()).is_err()
 }
