@@ -171,20 +171,20 @@ mod tests {
         fs::set_permissions(at("linked"), fs::Permissions::from_mode(0o4711))
     }
 
-    /// A line for each path, but those in `etc`.
-    fn describe(root: &Path, directory: &Path) -> io::Result<Vec<String>> {
-        let mut lines = Vec::new();
-        for entry in fs::read_dir(root.join(directory))? {
-            let path = directory.join(entry?.file_name());
-            let (place, stat) = (root.join(&path), root.join(&path).symlink_metadata()?);
-            if path == Path::new("etc") {
-                continue;
-            } else if stat.is_dir() {
-                lines.extend(describe(root, &path)?);
+    /// A line for `path` and for each path below it, but those of `etc`.
+    fn describe(root: &Path, path: &Path) -> io::Result<Vec<String>> {
+        let place = root.join(path);
+        let stat = place.symlink_metadata()?;
+        let content = stat.is_file().then(|| fs::read_to_string(&place)).transpose()?;
+        let (numbers, target) = ((stat.mode(), stat.nlink(), stat.mtime()), place.read_link());
+        let mut lines = vec![format!("{path:?} {numbers:?} {:?} {content:?}", target.ok())];
+        if stat.is_dir() {
+            for entry in fs::read_dir(&place)? {
+                let below = path.join(entry?.file_name());
+                if below != Path::new("etc") {
+                    lines.extend(describe(root, &below)?);
+                }
             }
-            let content = stat.is_file().then(|| fs::read_to_string(&place)).transpose()?;
-            let (numbers, target) = ((stat.mode(), stat.nlink(), stat.mtime()), place.read_link());
-            lines.push(format!("{path:?} {numbers:?} {:?} {content:?}", target.ok()));
         }
         lines.sort();
         Ok(lines)
